@@ -32,9 +32,7 @@ def latent_class(
     # A level that an item lacks is declared as exactly 0, which fixes it there.
     levels = np.broadcast_to(num_levels, num_items)[:, None, None]
     uniform = np.repeat((np.arange(levels.max()) < levels) / levels, num_classes, axis=1)
-    item_probs: Array = numpyro.param(
-        "item_probs", jnp.asarray(uniform), constraint=constraints.simplex
-    )
+    item_probs = numpyro.param("item_probs", jnp.asarray(uniform), constraint=constraints.simplex)
     if design is None:
         membership = dist.Categorical(simplex("weights", num_classes))
     else:
@@ -64,10 +62,10 @@ def dawid_skene(
     weights = simplex("weights", num_classes)
     # Raters start out better than chance, so that class k comes to mean rating k.
     mostly_right = 0.5 * jnp.eye(num_classes) + 0.5 / num_classes
-    confusion: Array = numpyro.param(
+    confusion = numpyro.param(
         "confusion", jnp.tile(mostly_right, (num_raters, 1, 1)), constraint=constraints.simplex
     )
     with numpyro.plate("items", num_items):
-        truth: Array = numpyro.sample("truth", dist.Categorical(weights))
+        truth = numpyro.sample("truth", dist.Categorical(weights))
     with numpyro.plate("ratings", len(item)):
         numpyro.sample("rating", dist.Categorical(confusion[rater, truth[item]]), obs=rating)

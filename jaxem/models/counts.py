@@ -24,7 +24,7 @@ def coin_mixture(
     """
     (num_rows,) = data_shape(heads, shape)
     weights = simplex("weights", num_components)
-    prob: Array = numpyro.param(
+    prob = numpyro.param(
         "prob", jnp.full(num_components, 0.5), constraint=constraints.unit_interval
     )
     with numpyro.plate("rows", num_rows), handlers.scale(scale=row_weights):

@@ -9,7 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-# A NumPy or JAX array. NumPyro's own annotations admit scalars too, which cannot be indexed.
+# A NumPy or JAX array, concrete or traced.
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 Emission: TypeAlias = Callable[[Array], dist.Distribution]
