@@ -1,0 +1,60 @@
+"""Generated programs against their own likelihoods, written in SciPy."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+import jaxem
+from random_programs import generate
+from support import KEY, assert_never_falls
+
+pytestmark = pytest.mark.parametrize("program", generate(24, seed=0), ids=str)
+
+
+@cache
+def fitted(program):
+    em = jaxem.EM(program.model, init_params=program.truth, num_starts=1)
+    fit = em.run(KEY, **program.data)
+    return fit, {name: np.asarray(value) for name, value in fit.params.items()}
+
+
+def largest_gain(program, params, step=1e-4):
+    """The most that a Newton step along any one coordinate would add to the objective."""
+    centre, gains = program.objective(params), []
+    for name, kind in program.kinds.items():
+        value = params[name]
+        for direction in np.eye(value.size).reshape(-1, *value.shape):
+            up, down = (
+                program.objective({**params, name: kind.move(value, size * direction)})
+                for size in (step, -step)
+            )
+            slope, curvature = (up - down) / (2 * step), (2 * centre - up - down) / step**2
+            # The floor keeps rounding noise along a flat direction from counting as a gain.
+            gains.append(slope**2 / (2 * max(curvature, 1e-2)))
+    return max(gains)
+
+
+def test_the_likelihood_and_the_objective(program):
+    fit, params = fitted(program)
+    assert float(fit.log_likelihood) == pytest.approx(program.log_likelihood(params), rel=1e-8)
+    assert float(fit.objective) == pytest.approx(program.objective(params), rel=1e-8)
+    assert float(fit.history[0]) == pytest.approx(program.objective(program.truth), rel=1e-8)
+
+
+def test_the_objective_never_falls(program):
+    assert_never_falls(fitted(program)[0])
+
+
+def test_the_gradient_vanishes_at_the_fit(program):
+    fit, params = fitted(program)
+    assert fit.converged
+    assert largest_gain(program, params) < 1e-5
+
+
+def test_the_posterior_and_the_parameter_count(program):
+    fit, params = fitted(program)
+    assert fit.num_params == sum(kind.count(params[name]) for name, kind in program.kinds.items())
+    if program.structure != "none":
+        posterior = np.asarray(fit.posterior("y" if program.structure == "unnamed" else "z"))
+        np.testing.assert_allclose(posterior, program.posterior(params), atol=1e-8)
