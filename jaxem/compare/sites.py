@@ -1,0 +1,100 @@
+"""The log density of one site, with masked and missing entries summed out."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax.scipy.special import gammaln, logsumexp, xlogy
+
+# Stands for log 0 inside sums, where a true -inf would turn gradients into NaN.
+IMPOSSIBLE = -1e200
+
+
+def floored(log_prob: jax.Array) -> jax.Array:
+    return jnp.where(log_prob < IMPOSSIBLE, IMPOSSIBLE, log_prob)
+
+
+def unwrap(fn: Any) -> tuple[Any, jax.Array]:
+    """Strip what plates and masks wrap around a distribution: (it, where it is present)."""
+    present = jnp.array(True)
+    while isinstance(fn, (dist.MaskedDistribution, dist.ExpandedDistribution)):
+        if isinstance(fn, dist.MaskedDistribution):
+            present &= fn._mask  # NumPyro has no public name for it
+        fn = fn.base_dist
+    return fn, present
+
+
+def site_log_prob(fn: Any, value: Any, missing: Any, *, has_gaps: bool) -> jax.Array:
+    """The log density of the entries of `value` that are neither `missing` nor masked.
+
+    `has_gaps` says that the data hold a NaN; only then is a covariance factorised row by row.
+    """
+    shape = jnp.broadcast_shapes(fn.batch_shape, jnp.shape(value)[: jnp.ndim(value) - fn.event_dim])
+    fn, present = unwrap(fn)
+    event = tuple(range(-fn.event_dim, 0))
+    if isinstance(fn, dist.Unit):
+        return jnp.broadcast_to(jnp.where(present, fn.log_factor, 0.0), shape)
+    value, missing = jnp.broadcast_arrays(value, missing | jnp.expand_dims(~present, event))
+    if isinstance(fn, dist.Independent):
+        entries = site_log_prob(fn.base_dist, value, missing, has_gaps=has_gaps)
+        log_prob = entries.sum(tuple(range(-fn.reinterpreted_batch_ndims, 0)))
+    elif isinstance(fn, (dist.MixtureSameFamily, dist.MixtureGeneral)):
+        log_prob = _mixture(fn, value, missing, has_gaps)
+    elif isinstance(fn, dist.MultivariateNormal) and has_gaps:
+        log_prob = _marginal_normal(fn, value, missing)
+    else:
+        log_prob = _whole_event(fn, value, missing.all(event))
+    return jnp.broadcast_to(log_prob, shape)
+
+
+def _whole_event(fn: Any, value: jax.Array, absent: jax.Array) -> jax.Array:
+    inside = fn.support(value)
+    try:  # Padding must not reach the density, even where its result is dropped.
+        usable = jnp.expand_dims(inside & ~absent, tuple(range(-fn.event_dim, 0)))
+        value = jnp.where(usable, value, fn.support.feasible_like(value))
+    except NotImplementedError:
+        pass
+    value = value.astype(int if fn.support.is_discrete else float)
+    if isinstance(fn, dist.CategoricalProbs):
+        log_prob = dist.CategoricalProbs(_renormalised(fn.probs)).log_prob(value)
+    elif isinstance(fn, dist.MultinomialProbs):
+        log_prob = dist.MultinomialProbs(_renormalised(fn.probs), fn.total_count).log_prob(value)
+    elif isinstance(fn, dist.Dirichlet):  # NumPyro's is NaN on the boundary of a flat prior
+        alpha = jnp.asarray(fn.concentration, float)
+        log_prob = (xlogy(alpha - 1, value) - gammaln(alpha)).sum(-1) + gammaln(alpha.sum(-1))
+    elif isinstance(fn, dist.Poisson):  # NumPyro's has no gradient where 0 is drawn at rate 0
+        rate, count = jnp.asarray(fn.rate, float), value.astype(float)
+        log_prob = xlogy(count, jnp.where(count == 0, 1.0, rate)) - gammaln(count + 1) - rate
+    else:
+        log_prob = fn.log_prob(value)
+    return jnp.where(absent, 0.0, jnp.where(inside, log_prob, -jnp.inf))
+
+
+def _renormalised(probs: Any) -> jax.Array:
+    """Undo the float32 rounding of a constant such as `ones(3) / 3`, and nothing larger."""
+    probs = jnp.asarray(probs, float)
+    total = probs.sum(-1, keepdims=True)
+    return probs / jnp.where(abs(total - 1) < 1e-5, total, 1.0)
+
+
+def _mixture(fn: Any, value: jax.Array, missing: jax.Array, has_gaps: bool) -> jax.Array:
+    if isinstance(fn, dist.MixtureSameFamily):
+        value, missing = (jnp.expand_dims(x, fn.mixture_dim) for x in (value, missing))
+        parts = site_log_prob(fn.component_distribution, value, missing, has_gaps=has_gaps)
+    else:
+        each = [
+            site_log_prob(d, value, missing, has_gaps=has_gaps) for d in fn.component_distributions
+        ]
+        parts = jnp.stack(jnp.broadcast_arrays(*each), -1)
+    log_weights = jax.nn.log_softmax(floored(jnp.asarray(fn.mixing_distribution.logits, float)))
+    return logsumexp(log_weights + floored(parts), -1)
+
+
+def _marginal_normal(fn: Any, value: jax.Array, missing: jax.Array) -> jax.Array:
+    """Replace missing coordinates by independent standard normals at 0, then take those out."""
+    either = missing[..., :, None] | missing[..., None, :]
+    covariance = jnp.where(either, jnp.eye(value.shape[-1]), fn.covariance_matrix)
+    padded = dist.MultivariateNormal(jnp.where(missing, 0.0, fn.loc), covariance)
+    log_prob = padded.log_prob(jnp.where(missing, 0.0, value))
+    return log_prob + missing.sum(-1) * jnp.log(2 * jnp.pi) / 2

@@ -1,0 +1,105 @@
+"""The objective over free parameters: its scale in each coordinate, and gradient ascent."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxem.compare.program import CannotCheck
+
+
+class Peak(NamedTuple):
+    value: float
+    free: np.ndarray
+
+
+class Surface:
+    """A function to maximise. Units come from the function itself, so none are assumed."""
+
+    def __init__(self, objective: Callable[[jax.Array], jax.Array], start: np.ndarray):
+        self._evaluate = jax.jit(jax.value_and_grad(objective))
+        # NaN padding spoils a reverse-mode gradient (0 times NaN), but not a forward-mode one.
+        self.forward_mode = not np.isfinite(self(start)[1]).all()
+        if self.forward_mode:
+            self._evaluate = jax.jit(lambda free: (objective(free), jax.jacfwd(objective)(free)))
+            if not np.isfinite(self(start)[1]).all():
+                raise CannotCheck("the objective has no finite gradient at EM's parameters")
+
+    def __call__(self, free: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = self._evaluate(free)
+        return float(value), np.asarray(gradient)
+
+    def reach(self, free: np.ndarray, index: int, change: float, halvings: int = 8) -> float:
+        """The shortest signed move of one coordinate that changes the value so much, or inf."""
+        level, unit = self(free)[0], np.arange(len(free)) == index
+        low, high, found = -60.0, 60.0, np.inf
+        for _ in range(halvings):
+            middle = (low + high) / 2
+            for move in (2**middle, -(2**middle)):
+                if not abs(self(free + move * unit)[0] - level) < change:
+                    high, found = middle, move
+                    break
+            else:
+                low = middle
+        return found
+
+    def steps(self, free: np.ndarray) -> np.ndarray:
+        """About one standard error in each coordinate, with the others held; 1 if it is idle."""
+        steps = np.abs([self.reach(free, index, 0.5) for index in range(len(free))])
+        return np.where(np.isfinite(steps), steps, 1.0)
+
+    def inside(self, free: np.ndarray) -> np.ndarray:
+        """Bring coordinates that have run off to a boundary back to where they matter."""
+        level, moved = self(free)[0], free.copy()
+        for index in np.flatnonzero(abs(free) > 5).tolist():
+            move = self.reach(free, index, 0.5, halvings=20)
+            if np.isfinite(move) and move * free[index] < 0:
+                outward = free - move * (np.arange(len(free)) == index)
+                if not abs(self(outward)[0] - level) > 0.05:
+                    moved[index] += move
+        return moved if np.isfinite(self(moved)[0]) else free
+
+    def slope(self, free: np.ndarray, steps: np.ndarray) -> float:
+        return float(abs(self(free)[1] * steps).max())
+
+    def climb(self, start: np.ndarray, steps: np.ndarray) -> Peak:
+        """L-BFGS from `start`, in units of `steps`."""
+        from scipy.optimize import minimize
+
+        best = Peak(-np.inf, start)
+
+        def loss(x: np.ndarray) -> tuple[float, np.ndarray]:
+            nonlocal best
+            value, gradient = self(free := start + steps * x)
+            if not (np.isfinite(value) and np.isfinite(gradient).all()):
+                # A finite wall makes the line search back off; an infinite one ends it.
+                return (1 + abs(best.value) - best.value if best.value > -np.inf else 0.0), 0 * x
+            if value > best.value:
+                best = Peak(value, free)
+            return -value, -gradient * steps
+
+        options = {"maxiter": 1000, "maxfun": 2000, "maxcor": 30, "ftol": 1e-14, "gtol": 1e-6}
+        minimize(loss, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options)
+        return best
+
+    def settle(self, peak: Peak) -> Peak | None:
+        """Finish a climb in the units of where it ended. None if there is no maximum there.
+
+        A component that collapses onto a few points raises the objective without end.
+        """
+        for _ in range(2):
+            steps = self.steps(peak.free)
+            if self.slope(peak.free, steps) < 0.02:
+                return peak
+            peak = self.climb(peak.free, steps)
+        return None
+
+    def marginal_errors(self, free: np.ndarray, steps: np.ndarray, among: np.ndarray) -> np.ndarray:
+        """Standard errors of the coordinates `among` when all of them vary, flat lines aside."""
+        moves = 1e-3 * np.diag(steps)[among]
+        rows = [(self(free - move)[1] - self(free + move)[1]) * steps / 2e-3 for move in moves]
+        information = np.nan_to_num(np.reshape(rows, (-1, len(free)))[:, among])
+        values, vectors = np.linalg.eigh((information + information.T) / 2)
+        curved = values > 1e-6
+        return np.sqrt((vectors[:, curved] ** 2 / values[curved]).sum(1)) * steps[among]
