@@ -74,12 +74,13 @@ class _Check:
     def __init__(self, fit: Any, key: jax.Array):
         self.reported = float(fit.objective)
         self.is_collapsed = "collapsed" in str(fit.status).lower()
-        params = {name: np.array(value, float) for name, value in fit.params.items()}
-        if not np.isfinite(self.reported) or not all(np.isfinite(x).all() for x in params.values()):
+        leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(fit.params)]
+        if not all(np.isfinite(leaf).all() for leaf in [self.reported, *leaves]):
             raise CannotCheck("its objective or its parameters are not finite")
         self.key, seed = jax.random.split(key)
         self.rng = np.random.default_rng(np.asarray(jax.random.key_data(seed)))
-        program = Program(fit.model, fit.args, fit.kwargs, params)
+        self.program = program = Program(fit.model, fit.args, fit.kwargs, fit.params)
+        params = program.params
         self.space = space = Space(program.outline, params)
         self.params = {name: params[name] for name in space.priors}
         self.declared = self.params | {
@@ -93,7 +94,7 @@ class _Check:
             sites = "".join(f", at site '{name}'" for name in self.density.faulty_sites[:1])
             raise CannotCheck(f"NumPyro's density is {self.objective} at its parameters{sites}")
         # Even a float64 fit may meet float32 constants, which round each density by about 1e-7.
-        single = any(np.asarray(value).dtype.itemsize < 8 for value in fit.params.values())
+        single = any(leaf.dtype.itemsize < 8 for leaf in leaves)
         size = abs(self.objective) + self.density.num_observations
         self.rounding = size * (1e-5 if single else 2e-7)
         self.min_gain = max(MIN_GAIN, size * (1e-5 if single else 1e-9))
@@ -148,8 +149,8 @@ class _Check:
             self.reported,
             self.objective,
             map_objective=peak.value,
-            map_params=map_params,
-            samples=draws,
+            map_params={name: self.program.unpacked(name, x) for name, x in map_params.items()},
+            samples={name: self.program.unpacked(name, x) for name, x in draws.items()},
             mcmc=mcmc,
             divergences=divergences,
             priors={name: PRIORS[kind] for name, kind in space.priors.items()},

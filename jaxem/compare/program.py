@@ -44,10 +44,16 @@ class Record(NamedTuple):
 
 
 class Program:
-    """A model bound to its data. `outline` is its record at `params`, with every latent at 0."""
+    """A model bound to its data and its fitted parameters.
 
-    def __init__(self, model: Callable, args: tuple, kwargs: dict, params: Arrays):
+    `params` has one array for each site: a pytree, such as a network's weights, is one vector.
+    `outline` is the record there, with every latent at its first value.
+    """
+
+    def __init__(self, model: Callable, args: tuple, kwargs: dict, fitted: Arrays):
         self._model = model
+        self._fitted = jax.tree.map(lambda leaf: np.array(leaf, float), dict(fitted))
+        self.params = params = {name: _packed(self._fitted[name], np) for name in fitted}
         self._leaves, self._tree = jax.tree.flatten((args, kwargs))
         # Copies: a NumPy array that a float32 jit has captured stays float32 otherwise.
         self._data = {
@@ -80,6 +86,18 @@ class Program:
             return self._run(self._data, params, choices)
         # A new function each time: a cached trace would predate `with_gaps`.
         return jax.jit(partial(self._run))(self._data, params, choices)
+
+    def unpacked(self, name: str, value: Any) -> Any:
+        """A parameter, or a stack of them, in the form that the model declared."""
+        leaves, tree = jax.tree.flatten(self._fitted[name])
+        if jax.tree_util.treedef_is_leaf(tree):
+            return value
+        ends = np.cumsum([leaf.size for leaf in leaves])
+        parts = [
+            value[..., end - leaf.size : end].reshape(value.shape[:-1] + leaf.shape)
+            for leaf, end in zip(leaves, ends, strict=True)
+        ]
+        return jax.tree.unflatten(tree, parts)
 
     def _outline(self, params: Arrays) -> Record:
         self.latents.clear()
@@ -117,15 +135,17 @@ class _Recorder(Messenger):
             self._scan(msg)
         elif msg["type"] == "param" and msg["value"] is None:
             self._parameter(msg, msg["kwargs"].get("constraint", dist.constraints.real))
-            if msg["args"] and msg["args"][0] is not None:
-                self.record.declared[msg["name"]] = jnp.asarray(msg["args"][0], float)
+            if (declared := msg["fn"](*msg["args"], **msg["kwargs"])) is not None:
+                self.record.declared[msg["name"]] = _packed(declared, jnp)
+        elif msg["type"] == "prng_key":  # for a parameter that is declared by a function
+            msg["value"] = jax.random.key(0)
         elif msg["type"] == "sample":
             self._sample(msg)
 
     def _parameter(self, msg: dict, constraint: Any) -> None:
         if msg["name"] not in self.params:
             raise CannotCheck(f"the fit has no value for site '{msg['name']}'")
-        msg["value"] = self.params[msg["name"]]
+        msg["value"] = self.program.unpacked(msg["name"], self.params[msg["name"]])
         self.record.constraints[msg["name"]] = constraint
 
     def _sample(self, msg: dict) -> None:
@@ -220,6 +240,13 @@ class _Recorder(Messenger):
             name: _scanned(name, x, steps.weights[name]) for name, x in steps.log_probs.items()
         }
         msg["value"] = (length, None, last), (SimpleNamespace(trace=trace), ys)
+
+
+def _packed(value: Any, numpy: Any) -> Any:
+    leaves, tree = jax.tree.flatten(value)
+    if jax.tree_util.treedef_is_leaf(tree):
+        return numpy.asarray(value, float)
+    return numpy.concatenate([numpy.ravel(leaf) for leaf in leaves], dtype=float)
 
 
 def _finite_support(fn: Any) -> jax.Array | None:
