@@ -1,0 +1,140 @@
+"""Arrays on their way in from the caller and out again, and the precision in between."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from jaxem.errors import DataError
+
+with jax.core.eval_context():
+    _NO_TRANSFORM = get_opaque_trace_state()
+
+
+class Precise(np.ndarray):
+    """A NumPy array that also takes a traced index, so that it can stand in a NumPyro program."""
+
+    def __getitem__(self, index: Any) -> Any:
+        if is_traced(index):
+            return jnp.asarray(self.view(np.ndarray))[index]
+        return super().__getitem__(index)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array.view(Precise)
+
+    def __repr__(self) -> str:
+        return repr(self.view(np.ndarray))
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf is a tracer."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | jax.Array)
+
+
+def under_transform() -> bool:
+    """Whether the caller is inside `jit`, `vmap`, `grad` or a JAX loop."""
+    return get_opaque_trace_state() != _NO_TRANSFORM
+
+
+@contextmanager
+def precision(dtype: Any) -> Iterator[None]:
+    """Compute in `dtype`, unless a caller's transformation has already settled the precision."""
+    if under_transform():
+        yield
+    else:
+        with jax.enable_x64(np.dtype(dtype) == np.float64):
+            yield
+
+
+def float_type() -> np.dtype:
+    """The floating type now in force."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def result(tree: Any) -> Any:
+    """Hand arrays to the caller with all their digits. Call it outside `precision`."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, jax.core.Tracer):
+            return leaf
+        held = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        if held == leaf.dtype:
+            return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
+        if jnp.issubdtype(held, jnp.integer):
+            return jax.device_put(np.asarray(leaf).astype(held))
+        return np.asarray(leaf).view(Precise)
+
+    return jax.tree.map(convert, tree)
+
+
+def held(array: Any) -> Any:
+    """A copy on the device, so that a fit outlives changes to the caller's array."""
+    if isinstance(array, jax.Array):
+        return array
+    with jax.core.eval_context():
+        return jax.device_put(np.asarray(array).view(np.ndarray), may_alias=False)
+
+
+def clean(tree: Any) -> Any:
+    """Turn lists and data frames into arrays, and widen narrow numbers. Nothing is changed in place."""
+    return jax.tree.map(_clean_leaf, tree, is_leaf=_is_table)
+
+
+def _is_table(value: Any) -> bool:
+    """Whether this is a list of numbers, or of such lists. A list of arrays is a container."""
+    return isinstance(value, list) and all(
+        item is None or isinstance(item, int | float | np.number | np.bool_) or _is_table(item)
+        for item in value
+    )
+
+
+def _clean_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, np.ma.MaskedArray):
+        leaf = leaf.astype(float).filled(np.nan) if np.ma.is_masked(leaf) else leaf.data
+    elif isinstance(leaf, list) or hasattr(leaf, "to_numpy"):
+        leaf = _numbers(leaf)
+    elif isinstance(leaf, np.ndarray) and leaf.dtype == object:
+        leaf = _numbers(leaf.tolist())
+    if not is_array(leaf):
+        return leaf
+    for kind, wide in ((jnp.floating, np.float64), (jnp.integer, np.int64)):
+        if jnp.issubdtype(leaf.dtype, kind):
+            wide = jax.dtypes.canonicalize_dtype(wide)
+            if isinstance(leaf, jax.Array) and (leaf.dtype == wide or is_traced(leaf)):
+                return leaf.astype(wide)
+            # A fresh view, since JAX remembers the precision at which it last saw an array.
+            return np.asarray(leaf, wide).view()
+    if isinstance(leaf, np.ndarray) and leaf.dtype != bool:
+        raise DataError(f"An argument holds {leaf.dtype} values. Code them as numbers, from 0.")
+    return leaf
+
+
+def _numbers(table: Any) -> Any:
+    """A list, column or frame as an array, with NaN for each missing cell."""
+    if isinstance(table, list):
+        try:
+            values = np.asarray(table)
+        except ValueError:
+            return [_clean_leaf(row) for row in table]  # ragged: left to the model to pad
+    else:
+        values = np.asarray(table.to_numpy())
+        if values.dtype == object and hasattr(table, "isna"):
+            values = np.where(np.asarray(table.isna()), None, values)
+    if values.dtype != object:
+        return values
+    for index, cell in np.ndenumerate(values):
+        if not (cell is None or isinstance(cell, int | float | np.number | np.bool_)):
+            raise DataError(
+                f"An argument holds {cell!r} at index {index}, which is not a number. "
+                "Code categories as integers from 0, and missing cells as NaN."
+            )
+    known = np.array(values.tolist())
+    return values.astype(float) if known.dtype == object else known

@@ -1,0 +1,170 @@
+"""The public entry point: a model and its options."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from jaxem.arrays import precision, result, under_transform
+from jaxem.call import Call
+from jaxem.errors import ConvergenceWarning, DataError
+from jaxem.explain import Explanation, explain
+from jaxem.fit import Fit
+from jaxem.solve import diagnosis, driver
+from jaxem.solve.ascent import Settings, State
+from jaxem.solve.starts import as_declared, given_values, interior
+from jaxem.solve.status import Status
+from jaxem.sweep.batches import Batches
+from jaxem.sweep.problem import Problem
+
+PATIENCE = 3.0
+"""Seconds before the progress bar appears by default."""
+
+
+class EMState(NamedTuple):
+    params: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class EM:
+    """The EM algorithm of a NumPyro program with finite discrete latents.
+
+    Args:
+        model: the program. Its `param` sites, and continuous `sample` sites, are fitted.
+        num_starts: how many starts to race. By default up to 32; 1 runs only the first.
+        init_params: constrained values for the first start, in place of the declared ones.
+        accelerate: with False, each step is one textbook EM step.
+        max_steps: by default 2,000, or 10,000 without acceleration.
+        tol: stop when the objective is estimated to be this close to its optimum. With 0, run
+            exactly `max_steps` steps.
+        dtype: float64 or float32. Under a caller's transformation, precision is the caller's.
+        progress_bar: by default it appears once a run has lasted a few seconds.
+        mesh: devices that share the rows.
+    """
+
+    model: Callable[..., Any]
+    _: KW_ONLY
+    num_starts: int | None = None
+    init_params: Mapping[str, Any] | None = None
+    accelerate: bool = True
+    max_steps: int | None = None
+    tol: float = 1e-9
+    dtype: Any = np.float64
+    progress_bar: bool | None = None
+    mesh: jax.sharding.Mesh | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.model):
+            raise TypeError("`model` must be a function; its data goes to `run`.")
+        for name, least in (("num_starts", 1), ("max_steps", 0)):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | np.integer) and value >= least):
+                raise ValueError(
+                    f"`{name}` must be a whole number, at least {least}; got {value!r}."
+                )
+        if not self.tol >= 0:
+            raise ValueError(f"`tol` must be 0 or more; got {self.tol!r}.")
+        if np.dtype(self.dtype) not in (np.float32, np.float64):
+            raise ValueError(f"`dtype` must be float64 or float32; got {self.dtype!r}.")
+
+    @property
+    def options(self) -> driver.Options:
+        default = 2_000 if self.accelerate else 10_000
+        steps = default if self.max_steps is None else int(self.max_steps)
+        return driver.Options(
+            self.num_starts, Settings(self.accelerate, steps, self.tol), self.mesh
+        )
+
+    def run(self, key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
+        """Fit the model to these arguments. The same key gives the same fit."""
+        with precision(self.dtype), self._progress() as watch:
+            call = Call.of(self.model, args, kwargs)
+            problem, declared, _ = call.bound()
+            start = given_values(problem, declared, self.init_params or {})
+            solution = driver.solve(problem, _checked(key), start, self.options, watch)
+            message = self._report(problem, solution)
+        return Fit.of(self, call, problem, solution, message)
+
+    def run_batches(self, key: jax.Array, batches: Iterable[tuple[Any, ...]]) -> Fit:
+        """Fit data that does not fit in memory. Each batch is the arguments of one model call."""
+        if under_transform():
+            raise DataError(
+                "`run_batches` reads from the host, so it cannot be transformed. Use `run`."
+            )
+        with precision(self.dtype), self._progress() as watch:
+            source = Batches(self.model, batches)
+            problem, declared, _ = source.bound
+            start = given_values(problem, declared, self.init_params or {})
+            solution = driver.solve_batches(source, _checked(key), start, self.options, watch)
+            message = self._report(problem, solution)
+        return Fit.of(self, Call(self.model, [], None, source.bound), problem, solution, message)
+
+    def at(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Fit:
+        """A fit at these parameters, without iterating."""
+        return Fit.at(self, params, args, kwargs)
+
+    def init(self, key: jax.Array, /, *args: Any, **kwargs: Any) -> EMState:
+        """The state at the first start, for `update`."""
+        with precision(self.dtype):
+            problem, declared, _ = Call.of(self.model, args, kwargs).bound()
+            start = interior(
+                problem, given_values(problem, declared, self.init_params or {}), np.False_
+            )
+        return EMState(as_declared(problem, result(start)))
+
+    def update(self, state: EMState, /, *args: Any, **kwargs: Any) -> tuple[EMState, Any]:
+        """One plain EM step. As in `SVI`, also the loss: minus the objective before the step."""
+        with precision(self.dtype):
+            problem, declared, _ = Call.of(self.model, args, kwargs).bound()
+            params, loss = driver.single_step(
+                problem, given_values(problem, declared, state.params)
+            )
+        return EMState(as_declared(problem, result(params))), result(loss)
+
+    def get_params(self, state: EMState) -> dict[str, Any]:
+        """Constrained values by site name."""
+        return dict(state.params)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """The E-step, the statistics and each parameter's update, for these arguments."""
+        with precision(self.dtype):
+            return explain(Call.of(self.model, args, kwargs).bound().problem.plan)
+
+    @contextmanager
+    def _progress(self) -> Iterator[driver.Watch]:
+        if self.progress_bar is False or under_transform():
+            yield driver.unwatched
+            return
+        delay = 0 if self.progress_bar else PATIENCE
+        with tqdm(desc="EM", unit=" passes", delay=delay, leave=bool(self.progress_bar)) as bar:
+
+            def watch(state: State, passes: int) -> None:
+                bar.set_postfix_str(f"objective {float(state.point.objective):.4f}", refresh=False)
+                bar.update(passes)
+
+            yield watch
+
+    def _report(self, problem: Problem, solution: driver.Solution) -> str | None:
+        if under_transform():
+            return None
+        status, trial = Status(int(solution.status)), jax.device_get(solution.last_trial)
+        if status == Status.NOT_FINITE and int(solution.num_steps) == 0:
+            diagnosis.require_possible(problem, trial, "at the starting values")
+        message = diagnosis.reason(problem, trial, status)
+        if status != Status.CONVERGED and (self.tol > 0 or status != Status.OUT_OF_STEPS):
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        return message
+
+
+def _checked(key: Any) -> jax.Array:
+    dtype = getattr(key, "dtype", None)
+    if dtype is None or not (
+        jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or dtype == np.uint32
+    ):
+        raise TypeError("The first argument must be a random key, such as `jax.random.key(0)`.")
+    return key

@@ -1,0 +1,1 @@
+"""From log factors to the likelihood and posteriors, by exact elimination."""

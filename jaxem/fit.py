@@ -1,0 +1,256 @@
+"""The result of a fit, and what can be asked of it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxem.arrays import is_traced, precision, result, under_transform
+from jaxem.call import Call
+from jaxem.errors import ModelError
+from jaxem.solve import diagnosis, driver, information
+from jaxem.solve.driver import Solution, Starts
+from jaxem.solve.starts import as_declared, given_values
+from jaxem.solve.status import Status
+from jaxem.summary import summary
+from jaxem.sweep import queries
+from jaxem.sweep.impute import impute, missing_counts
+from jaxem.sweep.problem import Problem
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """Parameters together with a model and its data. It is a pytree.
+
+    Attributes:
+        params: constrained values by site name.
+        log_likelihood: log p(data | params), with all constants and no prior.
+        objective: the log-likelihood plus the log prior.
+        history: the objective at the start and after each step. Under a transformation it has
+            `max_steps + 1` entries, the last value repeated.
+        num_steps: the steps taken from the winning start.
+        num_passes: the E-steps spent on the winning start, rejected ones included.
+        starts: each start's first objectives, its final one, and whether it was sound.
+        em: the `EM` that made it.
+    """
+
+    params: dict[str, Any]
+    log_likelihood: Any
+    objective: Any
+    history: Any
+    num_steps: Any
+    num_passes: Any
+    starts: Starts
+    _code: Any
+    _call: Call
+    em: Any
+    _message: str | None = None
+
+    @staticmethod
+    def of(em: Any, call: Call, problem: Problem, solution: Solution, message: str | None) -> "Fit":
+        if not under_transform():
+            solution = solution._replace(history=solution.history[: int(solution.num_steps) + 1])
+        params, *rest = result(solution[:-1])
+        return Fit(as_declared(problem, params), *rest, call, em, message)  # type: ignore[call-arg]
+
+    @staticmethod
+    def at(em: Any, params: Mapping[str, Any], args: Any, kwargs: Any) -> "Fit":
+        with precision(em.dtype):
+            call = Call.of(em.model, args, kwargs)
+            problem, declared, _ = call.bound()
+            absent = [
+                n
+                for n, u in problem.plan.updates.items()
+                if n not in params and u.method != "unused"
+            ]
+            if absent:
+                raise ModelError(f"No value was given for {', '.join(map(repr, absent))}.")
+            solution = driver.standing(problem, given_values(problem, declared, params))
+        return Fit.of(
+            em, call, problem, solution, "Evaluated at the given parameters, with no steps."
+        )
+
+    @property
+    def model(self) -> Callable[..., Any]:
+        return self._call.model
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """The model's positional arguments, as clean arrays."""
+        return self._call.arguments[0]
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return self._call.arguments[1]
+
+    @property
+    def status(self) -> Any:
+        """A `Status`; for a traced or batched fit, an integer array of its values."""
+        return (
+            self._code if is_traced(self._code) or np.ndim(self._code) else Status(int(self._code))
+        )
+
+    @property
+    def converged(self) -> Any:
+        return self.status == Status.CONVERGED
+
+    @property
+    def message(self) -> str:
+        """Why it stopped, in words."""
+        return self._message or diagnosis.REASONS[self.status]
+
+    def _ask(self, question: Callable[..., Any], *more: Any, needs_rows: bool = True) -> Any:
+        if np.ndim(self._code):
+            raise ValueError(
+                "This is a batch of fits. Use `jax.vmap`, or index it with `jax.tree.map`."
+            )
+        with precision(self.em.dtype):
+            problem, declared, _ = self._call.bound(needs_rows)
+            answer = question(
+                problem, given_values(problem, declared, self.params, check=False), *more
+            )
+        return result(answer)
+
+    def _ask_of_latents(self, question: Callable[..., Any], *more: Any) -> Any:
+        def ask(problem: Problem, params: Any) -> Any:
+            if not under_transform() and not self.log_likelihood > -np.inf:
+                diagnosis.require_possible(problem, params, "under these parameters")
+            return question(problem, params, *more)
+
+        return self._ask(ask)
+
+    def _plan(self) -> Any:
+        with precision(self.em.dtype):
+            return self._call.bound(needs_rows=False).problem.plan
+
+    @property
+    def latent_sites(self) -> list[str]:
+        """The names that `posterior` takes."""
+        return list(queries.latent_sites(self._plan()))
+
+    def posterior(self, site: str, *, filtered: bool = False) -> Any:
+        """Marginal probabilities, of shape `(*site's shape, K)`; in a `scan`, time comes first.
+
+        With `filtered`, each step uses only the data up to that step.
+        """
+        if site not in self.latent_sites:
+            raise ModelError(
+                f"{site!r} is not a discrete latent. The model has {self.latent_sites}."
+            )
+        return self._ask_of_latents(queries.posterior, site, filtered)
+
+    def decode(self) -> dict[str, Any]:
+        """The jointly most probable value of every latent: on a chain, the Viterbi path."""
+        return self._ask_of_latents(queries.assignment, None)
+
+    def sample_latents(self, key: jax.Array) -> dict[str, Any]:
+        """One joint draw of every latent from its posterior."""
+        return self._ask_of_latents(queries.assignment, key)
+
+    def impute(self, site: str) -> Any:
+        """The site's data with each gap filled: by its posterior mean, or most probable level."""
+
+        def fill(problem: Problem, params: Any) -> Any:
+            constants = self._call.bound().constants
+            return impute(problem, params, site, tuple(constants), list(constants.values()))
+
+        return self._ask_of_latents(fill)
+
+    def pointwise_log_likelihood(self) -> Any:
+        """One value for each independent unit, before its weight."""
+        return self._ask(queries.pointwise)
+
+    def unit_weights(self) -> Any:
+        """The frequency weight of each independent unit."""
+        return self._ask(lambda problem, _: queries.unit_weights(problem))
+
+    def with_data(self, /, *args: Any, **kwargs: Any) -> "Fit":
+        """The same parameters on other data."""
+        moved = Fit.at(self.em, self.params, args, kwargs)
+        return replace(moved, _code=self._code, _message=self._message)
+
+    def refit(self, weights: Any) -> "Fit":
+        """Fit again from these parameters, with new `unit_weights`. The result holds no data."""
+        with precision(self.em.dtype):
+            problem, declared, _ = self._call.bound()
+            start = given_values(problem, declared, self.params, check=False)
+            solution = driver.solve_reweighted(
+                problem, start, jnp.asarray(weights), self.em.options.settings
+            )
+        return Fit.of(self.em, Call(self.model, [], None), problem, solution, None)
+
+    def lower_bound(self, params: Mapping[str, Any]) -> Any:
+        """The function that the next M-step maximises, at `params` (some or all of them).
+
+        It is Q plus the posterior's entropy: never above the objective, and equal to it here.
+        """
+        return self._ask(
+            lambda problem, own: queries.lower_bound(
+                problem, own, given_values(problem, own, params)
+            )
+        )
+
+    def standard_errors(self) -> dict[str, Any]:
+        """From observed information. NaN on a boundary, or where the data do not settle a value."""
+        return self._ask(lambda *state: as_declared(state[0], information.standard_errors(*state)))
+
+    @property
+    def num_params(self) -> Any:
+        """The number of free values, less what is fixed, tied or redundant."""
+        count = self._ask(information.count_parameters, needs_rows=False)
+        return count if is_traced(count) else int(count)
+
+    @property
+    def sample_size(self) -> Any:
+        """BIC's n: the summed weight of the observed units; for chains, of the observed steps."""
+        return self._ask(lambda problem, _: problem.sample_size, needs_rows=False)
+
+    @property
+    def aic(self) -> Any:
+        return 2 * self.num_params - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> Any:
+        size = self.sample_size
+        return self.num_params * size.__array_namespace__().log(size) - 2 * self.log_likelihood
+
+    @property
+    def icl(self) -> Any:
+        """BIC plus twice the entropy of the latents' posterior."""
+        return self.bic + 2 * self._ask(queries.entropy)
+
+    def print_summary(self) -> None:
+        """Print the estimates, their errors, and how the fit went."""
+        if self._call.skeleton is None:
+            print(summary(self, None, {}))
+            return
+        with precision(self.em.dtype):
+            problem, _, constants = self._call.bound()
+            missing = missing_counts(problem.plan, constants)
+        print(summary(self, self.standard_errors(), missing))
+
+    def __repr__(self) -> str:
+        return (
+            f"Fit(status={self.status}, log_likelihood={self.log_likelihood}, params={self.params})"
+        )
+
+
+jax.tree_util.register_dataclass(
+    Fit,
+    [
+        "params",
+        "log_likelihood",
+        "objective",
+        "history",
+        "num_steps",
+        "num_passes",
+        "starts",
+        "_code",
+        "_call",
+    ],
+    ["em"],
+    ["_message"],
+)

@@ -1,0 +1,1 @@
+"""From expected statistics to new parameters."""

@@ -1,0 +1,70 @@
+"""Proofs that an array is affine in some variables, or in powers of them."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from jaxem.program.graph import Node, walk
+
+_MOVES = frozenset(
+    """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather name pad reshape rev
+    scatter select_n slice split squeeze stack take_row tile transpose unstack""".split()  # noqa: SIM905
+)
+_SUMS = frozenset({"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "scatter-add"})
+_PRODUCTS = frozenset({"mul", "dot_general"})
+_POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
+
+
+class Affine(NamedTuple):
+    """The array is affine in each `variable ** power`, all together."""
+
+    powers: dict[Node, float]
+    only_moves: bool
+    """Whether entries were only moved about, so that a power of the array is a power of them."""
+
+
+def affine(
+    root: Node, variables: Collection[Node], positive: Collection[Node] = ()
+) -> Affine | None:
+    """How `root` is affine in `variables`; None if that cannot be proved."""
+    forms: dict[Node, Affine | None] = {}
+    for node in walk(root, lambda each: each in variables or not each.upstream):
+        if node in variables:
+            forms[node] = Affine({node: 1.0}, True)
+        else:
+            operands = [forms.get(operand, Affine({}, True)) for operand in node.inputs]
+            proved = [form for form in operands if form is not None]
+            forms[node] = _apply(node, proved, positive) if len(proved) == len(operands) else None
+    return forms[root]
+
+
+def _apply(node: Node, operands: list[Affine], positive: Collection[Node]) -> Affine | None:
+    varying = [form for form in operands if form.powers]
+    if not varying:
+        return Affine({}, True)
+    powers = {variable: power for form in varying for variable, power in form.powers.items()}
+    if any(not form.powers.items() <= powers.items() for form in varying):
+        return None
+    only_moves = all(form.only_moves for form in varying)
+    keeps_type = node.op == "convert_element_type" and node.dtype == node.inputs[0].dtype
+    if node.op in _MOVES or keeps_type:
+        return Affine(powers, only_moves)
+    scales = node.op in _PRODUCTS or (node.op == "div" and operands[0].powers)
+    if node.op in _SUMS or (scales and len(varying) == 1):
+        return Affine(powers, False)
+    exponent = _exponent(node)
+    if exponent and len(varying) == 1 and only_moves and set(powers) <= set(positive):
+        raised = {variable: power * exponent for variable, power in powers.items()}
+        return Affine(raised, node.op != "div" or _number(node.inputs[0]) == 1)
+    return None
+
+
+def _exponent(node: Node) -> float | None:
+    if node.op == "integer_pow":
+        return node.settings["y"]
+    if node.op == "pow":
+        return _number(node.inputs[1])
+    return -1.0 if node.op == "div" else _POWERS.get(node.op)
+
+
+def _number(node: Node) -> float | None:
+    return float(node.settings["value"]) if node.op == "literal" and not node.shape else None

@@ -1,0 +1,326 @@
+"""Each site as a function of one row, split into what varies by row and what does not.
+
+The part that does not vary by row is computed once a pass, in *cells*: one for each value of the
+latents and of any index that the data supplies (a *key*, such as the rater).
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxem.arrays import float_type
+from jaxem.errors import ModelError
+from jaxem.families import gaussian
+from jaxem.families.base import log_zero
+from jaxem.program import graph
+from jaxem.program.algebra import affine
+from jaxem.program.alignment import arrivals
+from jaxem.program.graph import Node
+from jaxem.program.layout import Group, Placed, latent_axis
+from jaxem.program.rows import one_row
+from jaxem.program.sites import Site
+from jaxem.tables import Axis, Dims, Kind
+
+MAX_DESIGN = 256
+"""The widest regression design, in outputs times coefficients, whose moments are kept."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Factor:
+    """A site's density on one row. Its nodes have a dimension for each of `dims`."""
+
+    placed: Placed
+    kind: Literal["statistics", "regression", "rows"]
+    sliced: tuple[Axis, ...]
+    """The axes along which its nodes were cut to one row."""
+    x: Node | None
+    """The value, transformed for its family; NaN where it is missing or impossible."""
+    trials: Node | None
+    mask: Node | None
+    base: Node | None
+    """The part of the log density that no parameter touches."""
+    cells: dict[str, Node]
+    """The distribution's arguments that do not vary by row, and `local`, which `row` reads."""
+    keys: dict[Node, int] = field(default_factory=dict)
+    """Data that indexes the cells, with the number of values that each can take."""
+    local: Node | None = None
+    """A variable that stands for `cells["local"]` in `row`."""
+    row: Node | None = None
+    """The mean for a regression; otherwise the log density."""
+    design: Node | None = None
+    gaps: bool = False
+    """Whether part of an event may be missing."""
+
+    @property
+    def site(self) -> Site:
+        return self.placed.site
+
+    @property
+    def dims(self) -> Dims:
+        return self.placed.dims
+
+    @property
+    def nodes(self) -> list[Node]:
+        parts = self.x, self.trials, self.mask, self.base, self.cells, self.row, self.design
+        return jax.tree.leaves((parts, list(self.keys)))
+
+
+def support_of(site: Site) -> Node | None:
+    """Where the value lies in the distribution's support."""
+    family = site.family
+    if family is None:
+        return site.supported
+    levels = next(iter(site.arguments.values())).shape[-1:]
+
+    def inside(x: Any, trials: Any) -> Any:
+        x = x.astype(float_type())
+        finite = ~jnp.isinf(x).any(tuple(range(-family.event_ndim, 0)))
+        return finite & family.in_support(x, trials if family.has_trials else math.prod(levels))
+
+    return graph.derive(inside, site.value, site.trials)
+
+
+def missing_in(site: Site) -> Node | None:
+    """Where the whole event is missing."""
+    if site.value is None or not jnp.issubdtype(site.value.dtype, jnp.floating):
+        return None
+    event = tuple(range(len(site.shape), len(site.value.shape)))
+    return graph.derive(lambda value: jnp.isnan(value).all(event), site.value)
+
+
+def all_of(masks: Any) -> Node | None:
+    masks = list(masks)
+    if len(masks) < 2:
+        return masks[0] if masks else None
+    return graph.derive(lambda *each: jnp.stack(jnp.broadcast_arrays(*each)).all(0), *masks)
+
+
+def is_gated(site: Site) -> bool:
+    """Whether a value outside the support only rules out some latent values or parameters."""
+    support = support_of(site)
+    return any(mask.reads for mask in site.masks) or bool(support and support.reads)
+
+
+def _whole(site: Site) -> dict[str, Any]:
+    """The parts of a site on all rows."""
+    parts = {"mask": all_of(site.masks), "trials": site.trials, "base": None, "x": site.value}
+    family = site.family
+    if family is None:
+        return parts | {"log_prob": site.log_prob}
+    gated = is_gated(site) and (site.role != "latent" or family.has_trials)
+    event = tuple(range(-family.event_ndim, 0))
+
+    def split(value: Any, trials: Any, inside: Any) -> tuple[Any, Any]:
+        x = value.astype(float_type())
+        base = family.log_base(x, trials) if family.log_base else None
+        if gated:
+            base = jnp.where(inside, 0.0 if base is None else base, log_zero())
+            x = jnp.where(jnp.expand_dims(inside, event), x, jnp.nan)
+        if base is not None:
+            base = jnp.where(jnp.isnan(value).all(event), 0, base)
+        return family.transform(x) if family.transform else x, base
+
+    x, base = graph.derive(split, site.value, site.trials, support_of(site) if gated else None)
+    x = x if gated or family.transform else site.value
+    return parts | {"x": x, "base": base, "arguments": site.arguments}
+
+
+def _slice(parts: Any, dims: Dims, sliced: list[Axis]) -> Any:
+    for axis in sliced:
+        parts = jax.tree.map(lambda node, a=axis: one_row(node, dims.index(a), a), parts)
+    return parts
+
+
+def factor_of(placed: Placed, group: Group, gaps: bool) -> Factor:
+    site, dims = placed.site, placed.dims
+    if graph.variables((site.masks, site.scale), "param") or (site.scale and site.scale.reads):
+        raise ModelError(f"Site {site.name!r} has a mask or weight that is fitted. Make it data.")
+    whole = _whole(site)
+    named = [axis for axis in dims if axis]
+    usual = [axis for axis in named if axis.kind >= Kind.TIME]
+    # An index that varies within a row, such as the rater of each slot, can be a key as well.
+    options = [_build(placed, group, _slice(whole, dims, usual), usual, gaps)]
+    if options[0].kind != "statistics" and usual != named and site.family:
+        options.append(_build(placed, group, _slice(whole, dims, named), named, gaps))
+    factor = next((each for each in options if each.kind == "statistics"), options[0])
+    return _with_safe_covariates(factor)
+
+
+def _build(
+    placed: Placed, group: Group, parts: dict[str, Any], sliced: list[Axis], gaps: bool
+) -> Factor:
+    family, x, trials = placed.site.family, parts["x"], parts["trials"]
+    factor = Factor(
+        placed=placed,
+        kind="rows",
+        sliced=tuple(sorted(sliced)),
+        x=x,
+        trials=trials,
+        mask=parts["mask"],
+        base=parts["base"],
+        cells={},
+        gaps=gaps,
+    )
+    limit = max(4096, math.prod(group.sizes[axis] for axis in sliced))
+    if family is None:
+        return _cut(factor, parts["log_prob"], {}, limit)
+    arguments = parts["arguments"]
+    if not graph.variables((x, trials, parts["base"]), "param"):
+        keys = _keys(arguments, limit, flags=True)
+        if set(graph.variables(arguments, "row")) <= set(keys):
+            return replace(factor, kind="statistics", cells=arguments, keys=keys)
+        if isinstance(family, gaussian.Gaussian):
+            regression = _regression(factor, arguments, family.spread_name, limit)
+            if regression is not None:
+                return regression
+
+    def log_kernel(arguments: Any, x: Any, trials: Any) -> Any:
+        if gaps:
+            return gaussian.log_kernel_with_gaps(arguments, x)
+        stand_in = 1 if placed.site.continuous else 0
+        x = jnp.where(jnp.isnan(x), stand_in, x).astype(float_type())
+        return family.log_kernel(arguments, x, trials)
+
+    return _cut(factor, graph.derive(log_kernel, arguments, x, trials), {}, limit)
+
+
+def _regression(
+    factor: Factor, arguments: dict[str, Node], spread: str, limit: int
+) -> Factor | None:
+    cut = _cut(factor, arguments["loc"], {spread: arguments[spread]}, limit)
+    mean, local = cut.row, cut.local
+    assert mean is not None
+    if not set(graph.variables(arguments[spread], "row")) <= set(cut.keys):
+        return None
+    if local is None:
+        return replace(cut, kind="regression")
+    outputs = math.prod(mean.shape[len(factor.dims) :])
+    if affine(mean, [local]) is None or outputs * local.size > MAX_DESIGN:
+        return None
+    others = [node for node in graph.frontier(mean, lambda n: local not in n.reads)]
+
+    def jacobian(*values: Any) -> Any:
+        known = dict(zip(others, values, strict=True))
+        return jax.jacfwd(lambda u: graph.evaluate(mean, known | {local: u}))(
+            jnp.zeros(local.shape)
+        )
+
+    return replace(cut, kind="regression", design=graph.derive(jacobian, *others))
+
+
+def _cut(factor: Factor, row: Node, cells: dict[str, Node], limit: int) -> Factor:
+    """Split `row` where values that depend on parameters first meet a row's data.
+
+    Derivatives are then needed only for those few values, and not for every parameter.
+    """
+    keys = _keys((row, cells), limit, flags=False)
+    own = factor.placed.own if factor.site.role == "latent" else None
+
+    def is_local(node: Node) -> bool:
+        repeats = node.op == "broadcast_in_dim" and node.size > node.inputs[0].size
+        by_row = any(
+            (v.op == "row" and v not in keys)
+            or (own and v.op == "latent" and latent_axis(v) == latent_axis(own))
+            for v in node.reads
+        )
+        return not repeats and not by_row and jnp.issubdtype(node.dtype, jnp.floating)
+
+    parts = [node for node in graph.frontier(row, is_local) if graph.variables(node, "param")]
+    parameters = graph.variables(row, "param")
+    if sum(node.size for node in parts) >= sum(node.size for node in parameters):
+        parts = parameters
+    keys = {key: size for key, size in keys.items() if key in graph.variables((parts, cells))}
+    if not parts:
+        return replace(factor, row=row, cells=cells, keys=keys)
+    flat = graph.derive(lambda *each: jnp.concatenate([a.ravel() for a in each]), *parts)
+    (local,) = graph.placeholders([flat])
+    ends = np.cumsum([node.size for node in parts])
+
+    def unflatten(u: Any) -> list[Any]:
+        return [u[end - n.size : end].reshape(n.shape) for n, end in zip(parts, ends, strict=True)]
+
+    row = graph.substitute(row, dict(zip(parts, graph.derive(unflatten, local), strict=True)))
+    return replace(factor, row=row, local=local, cells=cells | {"local": flat}, keys=keys)
+
+
+def index_bounds(tree: Any) -> dict[Node, int]:
+    """Data that is used as an index, with the length of the axis that it indexes."""
+    bounds: dict[Node, int] = {}
+    for node in graph.walk(tree, lambda each: each.op in graph.VARIABLES):
+        if node.op != "gather":
+            continue
+        operand, index = node.inputs
+        picked = node.settings["dimension_numbers"].start_index_map
+        joined = index.op == "concatenate" and len(index.inputs) == len(picked)
+        columns = index.inputs if joined else [index] * (len(picked) == 1)
+        for column, dim in zip(columns, picked, strict=False):
+            while column.op in ("broadcast_in_dim", "convert_element_type"):
+                column = column.inputs[0]
+            if column.op == "row" or not column.reads:
+                bounds[column] = min(operand.shape[dim], bounds.get(column, operand.shape[dim]))
+    return bounds
+
+
+def _keys(tree: Any, limit: int, flags: bool) -> dict[Node, int]:
+    """As many one-to-a-row indices, and perhaps booleans, as give at most `limit` cells."""
+    bounds = index_bounds(tree)
+    rows = [node for node in graph.variables(tree, "row") if node.size == 1]
+    bounds |= {node: 2 for node in rows if flags and node.dtype == bool}
+    keys: dict[Node, int] = {}
+    for node in sorted((node for node in rows if node in bounds), key=bounds.__getitem__):
+        if math.prod(keys.values()) * bounds[node] <= limit:
+            keys[node] = bounds[node]
+    return keys
+
+
+def covariates(factor: Factor) -> list[Node]:
+    """The row data that a site's distribution reads."""
+    own = graph.variables((factor.x, factor.mask), "row") if factor.site.family else []
+    found = graph.variables((factor.row, factor.trials, list(factor.keys)), "row")
+    return [node for node in found if node not in own or node in graph.variables(factor.trials)]
+
+
+def in_use(factor: Factor, covariate: Node) -> Node | None:
+    """Which entries of a covariate, on all rows, some present element of the site reads."""
+    site = factor.site
+    missing = missing_in(site)
+    seen = [graph.derive(jnp.logical_not, missing)] if missing and not missing.reads else []
+    present = all_of([mask for mask in site.masks if not mask.reads] + seen)
+    if present is None:
+        return None
+    place = {factor.dims.index(axis): dim for axis, dim in covariate.settings["along"]}
+    readers = [node for node in (factor.row, factor.trials) if node and covariate in node.reads]
+    for dim in range(len(factor.dims)):
+        reached = {d for node in readers for v, d in arrivals(node, dim) if v is covariate}
+        if len(reached) == 1 and None not in reached:
+            place[dim] = reached.pop()
+    return graph.derive(lambda mask: moved(mask, place, len(covariate.shape)), present)
+
+
+def moved(mask: Any, place: dict[int, int], ndim: int) -> Any:
+    """Send some dimensions of a mask to new places, and take `any` over the others."""
+    mask = mask.any(tuple(dim for dim in range(mask.ndim) if dim not in place))
+    mask = mask.reshape(mask.shape + (1,) * (ndim - mask.ndim))
+    return jnp.moveaxis(mask, range(len(place)), [place[dim] for dim in sorted(place)])
+
+
+def _with_safe_covariates(factor: Factor) -> Factor:
+    """Fill unused entries with used ones, so that padding cannot put a NaN in a derivative."""
+
+    def fill(values: Any, used: Any) -> Any:
+        along = tuple(dim for dim, size in enumerate(used.shape) if size > 1)
+        largest = jnp.where(used, values, -jnp.inf).max(along, keepdims=True)
+        return jnp.where(used, values, jnp.where(jnp.isfinite(largest), largest, 1))
+
+    filled = {}
+    for covariate in covariates(factor):
+        used = in_use(factor, covariate) if jnp.issubdtype(covariate.dtype, jnp.floating) else None
+        if used is not None:
+            data = graph.derive(fill, covariate.inputs[0], used)
+            filled[covariate] = graph.alter(covariate, [data], covariate.shape)
+    row, design, trials = graph.substitute((factor.row, factor.design, factor.trials), filled)
+    return replace(factor, row=row, design=design, trials=trials)

@@ -1,0 +1,1 @@
+"""The loop around a pass: acceleration, stopping, and the search over starts."""

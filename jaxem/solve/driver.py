@@ -1,0 +1,159 @@
+"""A whole fit, from declared values to the winning run."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jaxem.arrays import under_transform
+from jaxem.mstep.coordinates import Params
+from jaxem.solve.ascent import Settings, State, advance
+from jaxem.solve.information import at_optimum
+from jaxem.solve.loop import Run, Watch, array_module, climb, unwatched
+from jaxem.solve.point import assess
+from jaxem.solve.search import TRACK, default_starts, search, subsample
+from jaxem.solve.starts import interior
+from jaxem.solve.status import Status
+from jaxem.sweep import queries
+from jaxem.sweep.batches import Batches
+from jaxem.sweep.blocks import shard
+from jaxem.sweep.passes import Seeds, sweep
+from jaxem.sweep.problem import Problem
+
+
+class Options(NamedTuple):
+    num_starts: int | None
+    settings: Settings
+    mesh: Any
+
+
+class Starts(NamedTuple):
+    """What became of each start. On large data these are values on the subsample."""
+
+    history: Array
+    """The objective over each start's first steps, its last value repeated."""
+    objective: Array
+    sound: Array
+
+
+class Solution(NamedTuple):
+    params: Params
+    log_likelihood: Array
+    objective: Array
+    history: Array
+    num_steps: Array
+    num_passes: Array
+    starts: Starts
+    status: Array
+    last_trial: Params
+
+
+def _solve(
+    problem: Problem,
+    sample_of: Callable[[], Problem],
+    key: Array,
+    start: Params,
+    options: Options,
+    watch: Watch,
+    **how: Any,
+) -> Solution:
+    def finish(params: Params, seeds: Seeds | None = None) -> Run:
+        length = options.settings.max_steps + 1
+        return climb(
+            shared,
+            params,
+            options.settings,
+            length,
+            seeds if shared is problem else None,
+            watch,
+            **how,
+        )
+
+    shared = problem if options.mesh is None else shard(problem, options.mesh)
+    start = interior(problem, start, np.False_)
+    sample = problem if options.num_starts == 1 else sample_of()
+    count = options.num_starts or default_starts(sample)
+    if count == 1:
+        return _solution(finish(jax.tree.map(array_module().asarray, start)))
+    run, outcomes = search(
+        sample, sample is problem, key, start, count, options.settings, finish, watch
+    )
+    return _solution(run, Starts(outcomes.history, outcomes.objective, outcomes.grade == 0))
+
+
+def _solution(run: Run, starts: Starts | None = None) -> Solution:
+    (state, history), point = run, run.state.point
+    sound = array_module().asarray(state.status)[None] <= Status.OUT_OF_STEPS
+    starts = starts or Starts(history[None, :TRACK], history[-1:], sound)
+    values = point.params, point.log_likelihood, point.objective
+    return Solution(*values, history, state.steps, state.passes, starts, state.status, state.trial)
+
+
+def standing(problem: Problem, params: Params) -> Solution:
+    """The solution that takes no step."""
+    log_likelihood, objective = queries.evaluate(problem, params, under_transform())
+    history = array_module().asarray(objective)[None]
+    counts = np.int32(0), np.int32(1), Starts(history[None], history, np.ones(1, bool))
+    return Solution(
+        params, log_likelihood, objective, history, *counts, np.int32(Status.OUT_OF_STEPS), params
+    )
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def solve_reweighted(
+    problem: Problem, start: Params, weights: Array, settings: Settings
+) -> Solution:
+    problem = queries.reweighted(problem, weights)
+    return _solution(climb(problem, interior(problem, start, np.True_), settings, 1))
+
+
+def solve(problem: Problem, key: Array, start: Params, options: Options, watch: Watch) -> Solution:
+    if under_transform():
+        return _solve_traced(problem, key, start, options)
+    return _solve(problem, lambda: subsample(problem, key), key, start, options, watch)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _solve_traced(problem: Problem, key: Array, start: Params, options: Options) -> Solution:
+    fixed, start = lax.stop_gradient((problem, start))
+    found = _solve(fixed, lambda: subsample(fixed, key), key, start, options, unwatched)
+    params, log_likelihood, objective = at_optimum(problem, found[:3])
+    return found._replace(params=params, log_likelihood=log_likelihood, objective=objective)
+
+
+_advance = jax.jit(advance)
+
+
+def solve_batches(
+    batches: Batches, key: Array, start: Params, options: Options, watch: Watch
+) -> Solution:
+    def one_pass(problem: Problem, _: Any, state: State, settings: Settings, passes: Any) -> State:
+        return _advance(problem, state, batches.sweep(jax.device_get(state.trial)), settings)
+
+    def sample_of() -> Problem:
+        return subsample(replace(batches.sample()), key)  # a copy, never taken for the whole data
+
+    return _solve(
+        batches.bound.problem,
+        sample_of,
+        key,
+        start,
+        options._replace(mesh=None),
+        watch,
+        stretch=one_pass,
+    )
+
+
+@jax.jit
+def single_step(problem: Problem, params: Params) -> tuple[Params, Array]:
+    """One plain EM step, and minus the objective before it."""
+    if all(update.method != "rows" for update in problem.plan.updates.values()):
+        point = assess(problem, params, sweep(problem, params))
+        return point.proposal, -point.objective
+    # A numerical step on the rows can overshoot, so it is checked and shortened.
+    run = climb(problem, params, Settings(False, 1, 0.0), 2)
+    return run.state.point.params, -run.history[0]

@@ -1,0 +1,121 @@
+"""The curvature at an optimum, and what follows from it: errors, counts and derivatives."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxem.mstep import newton
+from jaxem.mstep.coordinates import Chart, Params
+from jaxem.mstep.rules import RULES
+from jaxem.solve.point import expectation
+from jaxem.sweep.passes import sweep
+from jaxem.sweep.problem import Problem
+from jaxem.sweep.queries import evaluate
+from jaxem.terms.base import epsilon
+
+BOUNDARY = 1e-6
+"""A probability this close to 0 or 1 has no standard error."""
+
+
+def _objective(problem: Problem, params: Params, x: Array) -> Array:
+    return evaluate(problem, params | problem.coordinates.values(x), True)[1]
+
+
+def _inverse_information(problem: Problem, params: Params) -> tuple[Array, Array]:
+    """The pseudo-inverse of the observed information, and the directions that it leaves out."""
+    coordinates = problem.coordinates
+    _, curvature = newton.derivatives(
+        lambda x: _objective(problem, params, x), coordinates.locate(params), coordinates
+    )
+    values, vectors, scale = newton.spectrum(curvature)
+    firm = values > epsilon() ** 0.7
+    inverse = jnp.matmul(jnp.where(firm, vectors / values, 0), vectors.T, precision="highest")
+    return inverse * scale * scale[:, None], jnp.where(firm, 0, vectors) * jnp.where(
+        scale > 0, scale, 1
+    )[:, None]
+
+
+def _on_boundary(chart: Chart, value: Array) -> Any:
+    if chart.domain in ("unit", "interval", "simplex"):
+        low, high = chart.detail if chart.domain == "interval" else (0, 1)
+        return jnp.minimum(value - low, high - value) < BOUNDARY * (high - low)
+    return chart.domain == "positive" and value == 0
+
+
+@jax.jit
+def standard_errors(problem: Problem, params: Params) -> Params:
+    """NaN on a boundary, and for whatever the data do not determine."""
+    coordinates = problem.coordinates
+    x = coordinates.locate(params)
+    covariance, loose = _inverse_information(problem, params)
+    errors = {name: jnp.full_like(value, jnp.nan) for name, value in params.items()}
+    for name, slopes in jax.jacfwd(coordinates.values)(x).items():
+        error = jnp.sqrt((jnp.matmul(slopes, covariance, precision="highest") * slopes).sum(-1))
+        undetermined = abs(slopes @ loose).max(-1) > epsilon() ** 0.25 * error
+        hidden = (
+            undetermined | _on_boundary(coordinates.charts[name], params[name]) | ~problem.valid
+        )
+        errors[name] = jnp.where(hidden, jnp.nan, error)
+    return errors
+
+
+@jax.jit
+def count_parameters(problem: Problem, params: Params) -> Array:
+    """Closed forms count the entries that they set; the rest count the rank of their curvature."""
+    coordinates, updates = problem.coordinates, problem.plan.updates
+    count = jnp.zeros(())
+    for name, update in updates.items():
+        if update.uses:
+            freedom = coordinates.charts[name].freedom()
+            if (update.uses[0].quantity, update.uses[0].link) == ("simplex", "logits"):
+                freedom = freedom * (1 - 1 / freedom.shape[-1])
+            events = freedom.reshape(
+                int(
+                    np.prod(
+                        freedom.shape[: freedom.ndim - RULES[update.uses[0].quantity].event_ndim]
+                    )
+                ),
+                -1,
+            )
+            read = np.isin(
+                np.arange(len(events)), np.concatenate([use.index.ravel() for use in update.uses])
+            )
+            count += events[read].sum()
+    block = coordinates.only(name for name in coordinates.charts if not updates[name].uses)
+    if block.size:
+        q = replace(expectation(problem, params, sweep(problem, params)), priors=[])
+        x = block.inside(block.locate(params), 1e-3)
+        values = newton.spectrum(newton.derivatives(q.along(params, block), x, block)[1])[0]
+        count += (abs(values) > epsilon() ** 0.75).sum()
+    return jnp.rint(count).astype(int)
+
+
+@jax.custom_jvp
+def at_optimum(problem: Problem, found: tuple[Params, Array, Array]) -> tuple[Params, Array, Array]:
+    """The parameters, log-likelihood and objective that a solver found, made differentiable."""
+    return found
+
+
+@at_optimum.defjvp
+def _implicit(primals: Any, tangents: Any) -> Any:
+    """The slope is 0 at the optimum whatever the data, which fixes how the optimum moves."""
+    problem, found = primals[0], at_optimum(*primals)
+    params, change = found[0], tangents[0]
+    x = problem.coordinates.locate(params)
+
+    def slope(problem: Problem) -> Array:
+        return jax.grad(
+            lambda step: _objective(problem, params, x + problem.coordinates.tangent(x, step))
+        )(jnp.zeros_like(x))
+
+    def outputs(problem: Problem, x: Array) -> Any:
+        moved = params | problem.coordinates.values(x)
+        return moved, *evaluate(problem, moved, True)
+
+    push = jax.jvp(slope, (problem,), (change,))[1]
+    move = jnp.matmul(_inverse_information(problem, params)[0], push, precision="highest")
+    return found, jax.jvp(outputs, (problem, x), (change, problem.coordinates.tangent(x, move)))[1]

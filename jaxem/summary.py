@@ -1,0 +1,41 @@
+"""A fit as one printed table."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxem.solve.search import SAME_VALUE
+
+
+def _entries(params: dict[str, Any]) -> dict[str, float]:
+    entries = {}
+    for (site, *path), values in jax.tree.leaves_with_path(params):
+        for index, value in np.ndenumerate(np.asarray(values)):
+            place = f"[{', '.join(map(str, index))}]" if index else ""
+            entries[f"{site.key}{jax.tree_util.keystr(tuple(path))}{place}"] = float(value)
+    return entries
+
+
+def summary(fit: Any, errors: dict[str, Any] | None, missing: dict[str, int]) -> str:
+    estimates, spreads = _entries(fit.params), _entries(errors or {})
+    width = max(map(len, ["parameter", *estimates]))
+    lines = [f"{'parameter':<{width}}  {'estimate':>12}  {'std. error':>12}"]
+    for name, value in estimates.items():
+        error = spreads.get(name, np.nan)
+        lines.append(
+            f"{name:<{width}}  {value:>12.6g}  {'-' if np.isnan(error) else f'{error:.4g}':>12}"
+        )
+    reached, sound = np.asarray(fit.starts.objective), np.asarray(fit.starts.sound)
+    reached = reached[sound] if sound.any() else reached
+    facts = {
+        "status": f"{fit.status}, after {fit.num_steps} steps ({fit.num_passes} passes)",
+        "log-likelihood": f"{float(fit.log_likelihood):.6f}",
+        "free parameters": fit.num_params,
+        "AIC, BIC": f"{float(fit.aic):.3f}, {float(fit.bic):.3f}",
+        "starts": f"{(reached >= reached.max() - SAME_VALUE).sum()} of {len(sound)} reached the best value",
+        "missing entries": ", ".join(f"{n} in {site}" for site, n in missing.items() if n)
+        or "none",
+    }
+    lines += ["", *(f"{name:<16} {value}" for name, value in facts.items())]
+    return "\n".join(lines if fit.converged else [*lines, fit.message])

@@ -1,0 +1,1 @@
+"""One pass over the data: in blocks, in batches, and across devices."""

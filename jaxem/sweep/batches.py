@@ -1,0 +1,169 @@
+"""Data that arrive in batches, one in memory at a time.
+
+Where the program provably treats each row alone, a batch is padded to the size of the largest, so
+that one compiled pass serves them all. Otherwise each shape is compiled for, and is still exact.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxem.arrays import clean, float_type, is_array
+from jaxem.errors import DataError, ModelError
+from jaxem.mstep.coordinates import Params
+from jaxem.program.padding import differs_only_in_size, row_arguments
+from jaxem.program.read import read
+from jaxem.sweep.passes import Sums, sweep
+from jaxem.sweep.plan import plan_for
+from jaxem.sweep.problem import Bound, Problem, bind, bind_constants
+from jaxem.tables import Table
+
+SAMPLE_ROWS = 4096
+
+
+@jax.jit
+def _sweep_with_cells(problem: Problem, params: Params) -> tuple[Sums, Any]:
+    return sweep(problem, params), [
+        term.cells(problem.scope(params)) for term in problem.plan.terms
+    ]
+
+
+def _arrays(batch: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(batch) if is_array(leaf)]
+
+
+def _with_arrays(batch: Any, arrays: Iterable[Any]) -> Any:
+    supply = iter(arrays)
+    return jax.tree.map(lambda leaf: next(supply) if is_array(leaf) else leaf, batch)
+
+
+class Batches:
+    def __init__(self, model: Callable[..., Any], batches: Iterable[tuple[Any, ...]]) -> None:
+        if isinstance(batches, Iterator):
+            raise DataError(
+                "`batches` is a one-shot iterator, but EM reads the data many times. Pass a list, "
+                "or an object whose `__iter__` starts again."
+            )
+        self.model, self.batches = model, batches
+        largest = max(
+            self._cleaned(), key=lambda batch: sum(a.size for a in _arrays(batch)), default=None
+        )
+        if largest is None:
+            raise DataError("`batches` holds no rows.")
+        self.program, constants = read(model, largest, {})
+        plan = plan_for(self.program, constants)
+        self.shapes = [array.shape for array in _arrays(largest)]
+        self.dims = row_arguments(plan.description, len(self.shapes))
+        sizes = [float(problem.sample_size) for problem in self._problems()]
+        self.count = len(sizes)
+        bound = bind_constants(plan, constants)
+        whole = replace(bound.problem, sample_size=np.asarray(sum(sizes), float_type()))
+        self.bound = Bound(whole, bound.declared, bound.constants)
+        """The largest batch, standing for them all in the M-step."""
+
+    def _cleaned(self) -> Iterator[tuple[Any, ...]]:
+        for batch in self.batches:
+            if not isinstance(batch, tuple):
+                raise DataError(
+                    "Each batch must be a tuple of the model's arguments, such as `(x,)`."
+                )
+            cleaned = clean(batch)
+            if all(array.size for array in _arrays(cleaned)):
+                yield cleaned
+
+    def _rows(self, batch: Any) -> int | None:
+        """How many rows the batch has, if padding it makes it like the largest."""
+        shapes = [list(array.shape) for array in _arrays(batch)]
+        if not self.dims or list(map(len, shapes)) != list(map(len, self.shapes)):
+            return None
+        counts = {shapes[place][dim] for place, dim in self.dims.items()}
+        for place, dim in self.dims.items():
+            shapes[place][dim] = self.shapes[place][dim]
+        if len(counts) > 1 or list(map(tuple, shapes)) != self.shapes:
+            return None
+        same = differs_only_in_size(read(self.model, batch, {})[0], self.program)
+        return counts.pop() if same else None
+
+    def _take(self, batch: Any, rows: np.ndarray) -> list[Any]:
+        return [
+            np.take(a, rows, self.dims[i]) if i in self.dims else a
+            for i, a in enumerate(_arrays(batch))
+        ]
+
+    def _problem(self, batch: Any) -> Problem:
+        count = self._rows(batch)
+        if count is None:
+            return bind(self.model, batch, {}).problem
+        place, dim = next(iter(self.dims.items()))
+        rows = np.arange(self.shapes[place][dim])
+        if count < len(rows):
+            batch = _with_arrays(batch, self._take(batch, np.minimum(rows, count - 1)))
+        program, constants = read(self.model, batch, {})
+        problem = bind_constants(plan_for(program, constants), constants, count).problem
+        axis = problem.plan.parts[0].group.rows
+        return replace(problem, counts=[Table.of((rows < count).astype(float_type()), [axis])])
+
+    def _problems(self) -> Iterator[Problem]:
+        for number, batch in enumerate(self._cleaned()):
+            try:
+                yield self._problem(batch)
+            except DataError as error:
+                raise DataError(f"In batch {number}: {error}") from None
+
+    def sample(self) -> Problem:
+        """Evenly spaced rows from every batch, since files are often sorted; else one batch."""
+        share = (
+            min(
+                1, SAMPLE_ROWS / self.count / self.shapes[min(self.dims)][self.dims[min(self.dims)]]
+            )
+            if self.dims
+            else 0
+        )
+        parts = []
+        for batch in self._cleaned():
+            count = self._rows(batch)
+            if count:
+                like, rows = (
+                    batch,
+                    np.linspace(0, count - 1, int(np.ceil(share * count))).astype(int),
+                )
+                parts.append(self._take(batch, rows))
+        if not parts:
+            return self.bound.problem
+        joined = (
+            np.concatenate(each, self.dims[i]) if i in self.dims else each[0]
+            for i, each in enumerate(zip(*parts, strict=True))
+        )
+        return bind(self.model, _with_arrays(like, joined), {}).problem
+
+    def sweep(self, params: Params) -> Sums:
+        total, shared, count = None, None, 0
+        for problem in self._problems():
+            sums, cells = jax.device_get(_sweep_with_cells(problem, params))
+            shared = cells if shared is None else shared
+            _require_alike(problem, (sums.statistics, cells), ((total or sums).statistics, shared))
+            total, count = jax.tree.map(np.add, total, sums) if total else sums, count + 1
+        if total is None or count != self.count:
+            raise DataError(
+                f"`batches` gave {self.count} batches at first and then {count}. It must repeat itself."
+            )
+        return total
+
+
+def _require_alike(problem: Problem, own: Any, first: Any) -> None:
+    """Statistics add only if each batch has the same cells."""
+    same = jax.tree.map(np.shape, own) == jax.tree.map(np.shape, first)
+    if not same or not all(
+        jax.tree.leaves(
+            jax.tree.map(lambda a, b: np.allclose(a, b, 1e-12, 0, True), own[1], first[1])
+        )
+    ):
+        names = ", ".join(sorted({repr(term.site.name) for term in problem.plan.terms}))
+        raise ModelError(
+            f"The distributions of sites {names} differ between batches by more than their rows, "
+            "so their statistics do not add. Compute any summary of the data once, outside the "
+            "model, and give each batch at least two rows and steps."
+        )

@@ -1,0 +1,126 @@
+"""Fill a site's missing entries from their posterior."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxem.arrays import float_type
+from jaxem.errors import ModelError
+from jaxem.families import gaussian
+from jaxem.mstep.coordinates import Params
+from jaxem.program import graph
+from jaxem.program.graph import Node
+from jaxem.program.sites import Site
+from jaxem.sweep.passes import traverse
+from jaxem.sweep.plan import Plan
+from jaxem.sweep.problem import Problem
+from jaxem.sweep.queries import join_steps, latent_sites, posterior
+from jaxem.tables import Kind, Table, keep, total, union
+from jaxem.terms.base import I, J, Term
+from jaxem.terms.scope import Scope
+
+
+def _gaps(site: Site, known: Mapping[Node, Any]) -> Array:
+    """The entries that are missing, and not just padding."""
+    missing = jnp.isnan(graph.evaluate(site.value, known))
+    for mask in graph.evaluate([mask for mask in site.masks if not mask.reads], known):
+        missing &= mask.reshape(mask.shape + (1,) * (missing.ndim - mask.ndim))
+    return missing
+
+
+def missing_counts(plan: Plan, constants: Mapping[Node, Any]) -> dict[str, int]:
+    observed = [
+        t.site
+        for t in plan.terms
+        if t.site.role in ("observed", "label") and not t.site.value.reads
+    ]
+    counts: dict[str, int] = {}
+    for (name, _), site in {(site.name, site.step): site for site in observed}.items():
+        counts[name] = counts.get(name, 0) + int(_gaps(site, constants).sum())
+    return counts
+
+
+def _conditional_mean(term: Term, scope: Scope) -> Table:
+    """Given the latents and the rest of the event. For levels, the probability of each."""
+    site, family = term.site, term.site.family
+
+    def table(node: Node) -> Table:
+        return scope.table(node, (*term.factor.dims, I, J)[: len(node.shape)])
+
+    if term.factor.gaps:
+        loc = table(site.arguments["loc"])
+        covariance = table(
+            graph.derive(lambda a: gaussian.gram(gaussian.root(a).mT), site.arguments)
+        )
+        residual = table(site.value) - loc
+        axes = [axis for axis in union(covariance, residual) if axis.kind != Kind.EVENT]
+        filled = gaussian.condition(covariance.on((I, J, *axes)), residual.on((I, *axes)))[1]
+        return loc + Table.of(filled, (I, *axes))
+    mean = (
+        graph.derive(family.mean, site.arguments, site.trials)
+        if family and family.mean
+        else site.mean
+    )
+    if mean is None:
+        raise ModelError(
+            f"Site {site.name!r} cannot be imputed, since a {site.distribution} has no mean."
+        )
+    gates = [table(mask) for mask in site.masks if mask.reads]
+    return functools.reduce(lambda result, gate: keep(gate, result), gates, table(mean))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def impute(
+    problem: Problem, params: Params, name: str, nodes: tuple[Node, ...], arrays: list[Any]
+) -> Array:
+    """`nodes` and `arrays` are the program's constants, since the mean is taken on all rows."""
+    found = [
+        (index, place, term)
+        for index, part in enumerate(problem.plan.parts)
+        for place, term in enumerate(part.terms)
+        if term.site.name == name and term.site.role in ("observed", "label")
+    ]
+    if not found:
+        raise ModelError(f"{name!r} is not an observed site of the model.")
+    index = found[0][0]
+    scope = Scope(
+        {**problem.scope(params).known, **dict(zip(nodes, arrays, strict=True))},
+        problem.sizes(index),
+    )
+    steps = {term.site.step: term for _, _, term in found}
+    members = [term.factor.placed for term in steps.values()]
+
+    def joined(part: Any) -> Array:
+        return join_steps(members, [part(term) for term in steps.values()])
+
+    def filling(term: Term) -> Array:
+        places = [(place, other) for _, place, other in found if other.site.step == term.site.step]
+        shares = traverse(
+            problem,
+            index,
+            params,
+            lambda v: (None, [v.inference.responsibilities[p] for p, _ in places]),
+            weighted=False,
+        )[1]
+        mean = total(
+            _conditional_mean(other, scope) * share
+            for (_, other), share in zip(places, shares, strict=True)
+        )
+        mean = mean.reduce(jnp.sum, [axis for axis in mean.axes if axis.kind == Kind.LATENT])
+        has_levels = all(other.site.family and other.site.family.has_levels for _, other in places)
+        values = mean.on((*term.factor.dims, I)[: len(term.site.value.shape) + has_levels])
+        return jnp.broadcast_to(values.argmax(-1) if has_levels else values, term.site.value.shape)
+
+    if found[0][2].site.role == "label":
+        low = latent_sites(problem.plan)[name][1][0].own.settings["low"]
+        filled = low + posterior(problem, params, name, False).argmax(-1)
+    else:
+        filled = joined(filling)
+    data = joined(lambda term: graph.evaluate(term.site.value, scope.known))
+    return jnp.where(joined(lambda term: _gaps(term.site, scope.known)), filled, data).astype(
+        float_type()
+    )

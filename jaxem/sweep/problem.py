@@ -1,0 +1,157 @@
+"""A plan together with its data."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxem.arrays import held, is_traced
+from jaxem.mstep.coordinates import Chart, Coordinates, Params
+from jaxem.program import graph
+from jaxem.program.graph import Node
+from jaxem.program.read import Constants, read
+from jaxem.sweep.plan import Plan, plan_for
+from jaxem.tables import Axis, Table
+from jaxem.terms.scope import Scope
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    plan: Plan = field(metadata={"static": True})
+    resized: tuple[tuple[Axis, int], ...] = field(metadata={"static": True})
+    """Axes whose length is no longer that of the traced program."""
+    mesh: Any = field(metadata={"static": True})
+    data: list[Array]
+    """The value of each of `plan.inputs`."""
+    counts: list[Table | None]
+    """For each part, how many times each unit counts, on top of the model's own weights."""
+    allowed: dict[str, Array]
+    """For each simplex, the entries that are not structural zeros."""
+    sample_size: Array
+    valid: Array
+    """Whether the data passed its checks, which cannot raise under a caller's transformation."""
+
+    def sizes(self, part: int) -> dict[Axis, int]:
+        own = self.plan.parts[part].group.sizes
+        return own | {axis: size for axis, size in self.resized if axis in own}
+
+    def scope(self, params: Params) -> Scope:
+        parameters = self.plan.description.parameters
+        known = {parameters[name].value: value for name, value in params.items()}
+        return Scope(dict(zip(self.plan.inputs, self.data, strict=True)) | known, {})
+
+    @property
+    def coordinates(self) -> Coordinates:
+        charts = {}
+        for name, update in self.plan.updates.items():
+            parameter = self.plan.description.parameters[name]
+            detail = (
+                graph.evaluate(parameter.constraint, self.scope({}).known)
+                if parameter.constraint is not None
+                else None
+            )
+            charts[name] = Chart(
+                update.domain, parameter.value.shape, self.allowed.get(name, detail)
+            )
+        return Coordinates(
+            {n: c for n, c in charts.items() if self.plan.updates[n].method != "unused"}
+        )
+
+    def along(self, axis: Axis, function: Callable[[Array, int], Array], size: int) -> "Problem":
+        """The problem with `function(array, dimension)` applied to all that runs along an axis."""
+
+        def apply(array: Array, dims: dict[Axis, int]) -> Array:
+            return function(array, dims[axis]) if axis in dims else array
+
+        def count(table: Table | None) -> Table | None:
+            return table and table.map(lambda v: apply(v, {a: i for i, a in enumerate(table.axes)}))
+
+        data = [
+            apply(a, dict(n.settings["along"]) if n.op == "row" else {})
+            for n, a in zip(self.plan.inputs, self.data, strict=True)
+        ]
+        resized = tuple(sorted((dict(self.resized) | {axis: size}).items()))
+        return replace(self, data=data, counts=list(map(count, self.counts)), resized=resized)
+
+
+class Bound(NamedTuple):
+    problem: Problem
+    declared: Params
+    constants: Constants
+
+
+def bind(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
+    """Read a model, check its data, and compute whatever depends on the data alone."""
+    program, constants = read(model, args, kwargs)
+    return bind_constants(plan_for(program, constants), constants)
+
+
+def bind_constants(plan: Plan, constants: Constants, real_rows: int = 2**31 - 1) -> Bound:
+    """Any rows past `real_rows` are padding, and are left out of the sample size."""
+    constants = {node: held(value) for node, value in constants.items() if node in _needed(plan)}
+    prepared = _prepare(plan, [constants[node] for node in _needed(plan)], real_rows)
+    computed, declared, allowed, findings, sample_size, valid = prepared
+    if not is_traced(findings):
+        for check, (found, value) in zip(
+            plan.description.checks, zip(*map(np.asarray, findings), strict=True), strict=True
+        ):
+            if found >= 0:
+                raise check.fail(int(found), float(value))
+    data = [
+        constants.get(_source(node), value)
+        for node, value in zip(plan.inputs, computed, strict=True)
+    ]
+    counts: list[Table | None] = [None] * len(plan.parts)
+    return Bound(
+        Problem(plan, (), None, data, counts, allowed, sample_size, valid), declared, constants
+    )
+
+
+def _source(node: Node) -> Node:
+    return node.inputs[0] if node.op == "row" else node
+
+
+@functools.lru_cache(maxsize=64)
+def _needed(plan: Plan) -> dict[Node, None]:
+    described = plan.description
+    sites = (
+        [term.site for term in plan.terms],
+        described.priors,
+        list(described.parameters.values()),
+    )
+    checks = [(check.found, check.value) for check in described.checks]
+    nodes = graph.walk((sites, plan.inputs, checks, described.sample_sizes))
+    return dict.fromkeys(node for node in nodes if node.op == "constant")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _prepare(plan: Plan, arrays: list[Array], real_rows: Any) -> Any:
+    described = plan.description
+    known = dict(zip(_needed(plan), arrays, strict=True))
+    declared = {}
+    for name, parameter in described.parameters.items():
+        # A prior's mean can depend on parameters declared before it.
+        declared[name] = known[parameter.value] = graph.evaluate(parameter.declared, known)
+    # Arrays that are used as they came are not returned, which would copy them.
+    sources = [None if _source(node) in known else _source(node) for node in plan.inputs]
+    roots = (
+        sources,
+        [c.found for c in described.checks],
+        [c.value for c in described.checks],
+        described.sample_sizes,
+    )
+    computed, found, values, sizes = graph.evaluate(roots, known)
+    allowed = {
+        name: declared[name] != 0
+        for name, p in described.parameters.items()
+        if p.domain == "simplex"
+    }
+    findings = jnp.array(found, int), jnp.array(values, float)
+    sample_size = sum(jnp.where(jnp.arange(len(size)) < real_rows, size, 0).sum() for size in sizes)
+    return computed, declared, allowed, findings, sample_size, (findings[0] < 0).all()

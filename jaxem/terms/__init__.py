@@ -1,0 +1,17 @@
+"""A site's log density on a block of rows, and the statistics that summarise it."""
+
+from collections.abc import Collection
+
+from jaxem.families.gaussian import Gaussian
+from jaxem.program.factors import Factor
+from jaxem.tables import Axis, Sizes
+from jaxem.terms.base import Term
+from jaxem.terms.general import General
+from jaxem.terms.linear import Linear
+from jaxem.terms.normal import Normal
+
+
+def term_of(factor: Factor, sizes: Sizes, kept: Collection[Axis]) -> Term:
+    if factor.kind == "rows":
+        return General(factor, sizes, kept)
+    return (Normal if isinstance(factor.site.family, Gaussian) else Linear)(factor, sizes, kept)

@@ -1,0 +1,89 @@
+"""Any other density: its statistics are the gradient and curvature of its log over the rows."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxem.families.base import log_zero
+from jaxem.tables import Table, combine, keep
+from jaxem.terms.base import Cells, Collector, I, J, Rows, Statistics, Term, epsilon
+
+DIRECTIONS_AT_ONCE = 32
+
+
+class General(Term):
+    @property
+    def _count(self) -> int:
+        return self.factor.local.size if self.factor.local else 0
+
+    @property
+    def _can_collapse(self) -> bool:
+        return self.site.continuous and self.site.role == "observed" and bool(self._count)
+
+    def width(self, fast: bool) -> int:
+        event = math.prod(self.site.value.shape[len(self.factor.dims) :]) if self.site.value else 1
+        return self.elements * self.states * event * (1 + min(self._count, DIRECTIONS_AT_ONCE))
+
+    def weigh(self, coefficients: Cells, rows: Rows, fast: bool) -> tuple[Table, Collector]:
+        x, present = rows.observed() if self.factor.x else (None, rows.mask)
+        local = coefficients.get("local")
+
+        def log_density(local: Array | None) -> Table:
+            assert self.factor.row is not None
+            table = rows.table(self.factor.row, local)
+            return keep(present, table.map(lambda v: jnp.where(v < log_zero(), log_zero(), v)))
+
+        elements = log_density(local)
+
+        def collect(responsibility: Table) -> Statistics:
+            if local is None:
+                return {}
+            slope = jax.grad(lambda u: (responsibility * rows.summed(log_density(u))).values.sum())
+            gradient, curve = jax.linearize(slope, local)
+            # Cells do not interact, so one direction serves them all at once.
+            basis = jnp.eye(self._count, dtype=local.dtype)
+            hessian = lax.map(
+                lambda e: curve(jnp.broadcast_to(e, local.shape)),
+                basis,
+                batch_size=DIRECTIONS_AT_ONCE,
+            )
+            statistics = {"gradient": gradient, "hessian": jnp.moveaxis(hessian, 0, -1)}
+            if x and self._can_collapse:
+                marks = {
+                    "rows": keep(present, Table.of(1.0)),
+                    "spikes": keep(present, _spikes(x, elements)),
+                }
+                statistics |= {
+                    name: rows.collect(responsibility, rows.summed(mark))
+                    for name, mark in marks.items()
+                }
+            return statistics
+
+        return rows.summed(elements), collect
+
+    def expected(self, cells: Cells, anchor: Cells, statistics: Statistics) -> Array:
+        """A quadratic that is exact to second order at the anchor."""
+        if not statistics:
+            return jnp.zeros(())
+        moved = cells["local"] - anchor["local"]
+        bend = (statistics["hessian"] * moved[..., None, :]).sum(-1)
+        return (moved * (statistics["gradient"] + bend / 2)).sum()
+
+    def collapsed(self, cells: Cells, statistics: Statistics) -> Table | None:
+        if not self._can_collapse:
+            return None
+        return Table.of(statistics["spikes"] > 1e-3 * jnp.minimum(statistics["rows"], 1), self.axes)
+
+    def counts(self, statistics: Statistics) -> Table | None:
+        if not self._can_collapse:
+            return None
+        return Table.of(statistics["rows"] / self.elements, self.axes)
+
+
+def _spikes(x: Table, log_density: Table) -> Table:
+    """1 where the density is so high that it must vary within the value's rounding error."""
+    step = x.map(lambda v: jnp.where(v == 0, epsilon() ** 2, 4096 * epsilon() * abs(v)))
+    log_volume = step.map(jnp.log).reduce(jnp.sum, [I, J])
+    return combine(lambda density, volume: (density + volume > 0) * 1.0, log_density, log_volume)

@@ -1,0 +1,83 @@
+"""An exponential family whose arguments do not vary by row: two matrix products a block."""
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxem.arrays import float_type
+from jaxem.families.base import Family
+from jaxem.tables import Table, contract, keep, union
+from jaxem.terms.base import Cells, Collector, F, I, Rows, Statistics, Term, epsilon
+
+
+class Linear(Term):
+    """log p = natural . T(x), and the statistics are the sum of responsibility * T(x)."""
+
+    @property
+    def family(self) -> Family:
+        assert self.site.family is not None
+        return self.site.family
+
+    @property
+    def features(self) -> int:
+        examples = {
+            name: jax.ShapeDtypeStruct(node.shape[len(self.factor.dims) :], node.dtype)
+            for name, node in self.site.arguments.items()
+        }
+        return jax.eval_shape(self.family.natural, examples).shape[-1]
+
+    def width(self, fast: bool) -> int:
+        if self.site.role == "latent" and not self.factor.keys:
+            return 0
+        return self.elements * self.features * (self.states if self.factor.keys else 1)
+
+    def coefficients(self, cells: Cells, fast: bool) -> Cells:
+        return {"natural": self.family.natural(cells)}
+
+    def sufficient(self, rows: Rows, x: Table, present: Table | None, count: int) -> Table:
+        """T(x), and zero wherever the site is absent."""
+        trials = rows.table(self.factor.trials) if self.factor.trials else None
+        axes = tuple(axis for axis in union(x, trials or x) if axis != I)
+        values = x.on((I, *axes) if self.family.event_ndim else axes)
+        fixed = count
+        if trials:
+            values, fixed = values + 0 * trials.on(axes), trials.on(axes)
+        return keep(present, Table.of(self.family.statistics(values, fixed), (F, *axes)))
+
+    def weigh(self, coefficients: Cells, rows: Rows, fast: bool) -> tuple[Table, Collector]:
+        x, present = rows.observed()
+        return self.weigh_linearly(coefficients["natural"], rows, x, present)
+
+    def weigh_linearly(
+        self, natural: Array, rows: Rows, x: Table, present: Table | None
+    ) -> tuple[Table, Collector]:
+        count = natural.shape[-1]
+        features = self.sufficient(
+            rows, keep(present, x, 0.5) if self.site.continuous else x, present, count
+        )
+
+        def collect(responsibility: Table) -> Statistics:
+            return {"sums": rows.collect(responsibility, features, f=count)}
+
+        return contract(rows.lift(natural, F), features, self.kept), collect
+
+    def expected(self, cells: Cells, anchor: Cells, statistics: Statistics) -> Array:
+        return (self.family.natural(cells) * statistics["sums"]).sum()
+
+    def rounding(self, cells: Cells, statistics: Statistics) -> Array:
+        return epsilon() * abs(self.family.natural(cells) * statistics["sums"]).sum()
+
+    def collapsed(self, cells: Cells, statistics: Statistics) -> Table | None:
+        if not self.site.continuous or not self.parameters:
+            return None
+        natural, sums = self.family.natural(cells), statistics["sums"]
+        rows = sums[..., self.family.rows_statistic]
+        # A narrowing density shows as terms that cancel to the last digits, or that overflow.
+        cancels = epsilon() * abs(natural * sums).sum(-1) > epsilon() ** 0.25 * rows
+        overflows = abs(natural).max(-1) > float(np.finfo(float_type()).max) ** 0.25
+        return Table.of((rows > 0) & (cancels | overflows), self.axes)
+
+    def counts(self, statistics: Statistics) -> Table | None:
+        if not self.site.continuous or len(self.family.arguments) + self.family.event_ndim < 2:
+            return None
+        return Table.of(statistics["sums"][..., self.family.rows_statistic], self.axes)

@@ -1,0 +1,244 @@
+"""A normal site whose spread does not vary by row, and whose mean is at most linear in a design.
+
+Its statistics are moments of the residuals from the current mean, so no digits cancel however far
+the data lie from 0. The fast pass takes moments about one centre instead, and is trusted only
+while every component is near that centre.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxem.arrays import float_type
+from jaxem.families import gaussian
+from jaxem.families.gaussian import diagonal
+from jaxem.program import graph
+from jaxem.tables import Kind, Table, contract, keep, union
+from jaxem.terms.base import Cells, Collector, I, J, P, Q, Rows, Statistics, epsilon
+from jaxem.terms.linear import Linear
+
+_einsum = functools.partial(jnp.einsum, precision="highest")
+
+
+def _most_cancellation() -> float:
+    """In float64, the fast form may lose six of sixteen digits."""
+    return epsilon() ** -0.38
+
+
+def _outer(left: Array, right: Array) -> Array:
+    return left[..., :, None] * right[..., None, :]
+
+
+class Normal(Linear):
+    @property
+    def size(self) -> int:
+        return math.prod(self.site.value.shape[len(self.factor.dims) :])
+
+    @property
+    def spread_name(self) -> str:
+        assert isinstance(self.family, gaussian.Gaussian)
+        return self.family.spread_name
+
+    def width(self, fast: bool) -> int:
+        if fast and self.has_fast_form:
+            return super().width(fast)
+        columns = self.factor.local.size + 1 if self.factor.local else 1
+        return (
+            self.elements
+            * self.states
+            * self.size
+            * columns
+            * (self.size if self.factor.gaps else 1)
+        )
+
+    @property
+    def has_fast_form(self) -> bool:  # type: ignore[override]
+        return self.factor.kind == "statistics"
+
+    def mean(self, cells: Cells) -> Array:
+        return gaussian.vector(cells, cells["loc"])
+
+    def _centre(self, cells: Cells) -> Array:
+        across = tuple(i for i, axis in enumerate(self.axes) if axis.kind != Kind.PLATE)
+        return cells["loc"].mean(across, keepdims=True)
+
+    def coefficients(self, cells: Cells, fast: bool) -> Cells:
+        if fast and self.has_fast_form:
+            centre = self._centre(cells)
+            return {
+                "centre": centre,
+                "natural": self.family.natural(cells | {"loc": cells["loc"] - centre}),
+            }
+        if self.factor.gaps:
+            return cells | {"covariance": gaussian.gram(gaussian.root(cells).mT)}
+        return cells | gaussian.spread(cells)._asdict()
+
+    def weigh(self, coefficients: Cells, rows: Rows, fast: bool) -> tuple[Table, Collector]:
+        x, present = rows.observed()
+        event = (I,) * self.family.event_ndim
+        if fast and self.has_fast_form:
+            # A partly missing row puts NaN in the sums, and so sends the pass to the careful form.
+            centred = x - Table.of(coefficients["centre"], self.axes + event)
+            return self.weigh_linearly(coefficients["natural"], rows, centred, present)
+        if self.factor.row is None:
+            mean = rows.lift(coefficients["loc"], *event)
+        else:
+            mean = rows.table(self.factor.row, coefficients.get("local"))
+        residual, unseen = keep(present, x - mean), None
+        if self.factor.gaps:
+            log_density, residual, unseen = self._condition(coefficients, rows, residual)
+        else:
+            whitening = rows.lift(coefficients["whitening"], I, J)
+            white = contract(
+                whitening, residual.rename({I: J}), set(union(whitening, residual)) - {J}
+            )
+            distance = white.map(lambda w: w * w / 2).reduce(jnp.sum, [I])
+            log_density = rows.lift(coefficients["log_peak"]) - distance
+
+        def collect(responsibility: Table) -> Statistics:
+            weight = keep(present, responsibility.spread(x.reduce(jnp.sum, [I]).axes, x.sizes))
+            return self._moments(rows, weight, keep(present, x), residual, unseen)
+
+        return rows.summed(keep(present, log_density)), collect
+
+    def _condition(
+        self, coefficients: Cells, rows: Rows, residual: Table
+    ) -> tuple[Table, Table, Table]:
+        covariance = rows.lift(coefficients["covariance"], I, J)
+        axes = tuple(axis for axis in union(covariance, residual) if axis.kind != Kind.EVENT)
+        log_density, filled, unseen = gaussian.condition(
+            covariance.on((I, J, *axes)), residual.on((I, *axes))
+        )
+        return (
+            Table.of(log_density, axes),
+            Table.of(filled, (I, *axes)),
+            Table.of(unseen, (I, J, *axes)),
+        )
+
+    def _moments(
+        self, rows: Rows, weight: Table, x: Table, residual: Table, unseen: Table | None
+    ) -> Statistics:
+        size, other = self.size, residual.rename({I: J})
+        moments = {
+            "rows": rows.collect(weight, Table.of(1.0)),
+            "scatter": rows.collect(weight * residual, other, i=size, j=size),
+        }
+        if unseen:
+            moments["scatter"] += rows.collect(weight, unseen, i=size, j=size)
+        if self.factor.row is None:
+            return moments | {"residual": rows.collect(weight, residual, i=size)}
+        moments["level"] = rows.collect(weight, x.map(lambda v: jnp.nan_to_num(v) ** 2), i=size)
+        if self.factor.design:
+            dims = (*self.factor.dims, *(I,) * self.family.event_ndim, P)
+            design, count = rows.scope.table(self.factor.design, dims), self.factor.design.shape[-1]
+            twin = design.rename({I: J, P: Q})
+            moments["cross"] = rows.collect(weight * other, design, i=size, j=size, p=count)
+            moments["gram"] = rows.collect(weight * design, twin, i=size, j=size, p=count, q=count)
+        return moments
+
+    def settle(self, cells: Cells, statistics: Statistics) -> Statistics:
+        if "sums" not in statistics:
+            return statistics
+        place = np.zeros((self.size + 1, self.size + 1), int)
+        place[np.triu_indices(self.size + 1)] = np.arange(statistics["sums"].shape[-1])
+        moments = statistics["sums"][..., np.maximum(place, place.T)]
+        rows, first = moments[..., 0, 0], moments[..., 0, 1:]
+        offset = gaussian.vector(cells, cells["loc"] - self._centre(cells))
+        return {
+            "rows": rows,
+            "residual": first - rows[..., None] * offset,
+            "scatter": _shifted(moments[..., 1:, 1:], first, rows, offset),
+        }
+
+    def trusts_fast_form(self, cells: Cells) -> Any:
+        return not self.has_fast_form or (self._cancellation(cells) < _most_cancellation()).all()
+
+    def _cancellation(self, cells: Cells) -> Array:
+        """By what factor the terms of the fast form exceed their sum."""
+        reach = abs(gaussian.vector(cells, cells["loc"] - self._centre(cells)))
+        reach += jnp.sqrt((gaussian.root(cells) ** 2).sum(-1))
+        return (abs(gaussian.spread(cells).precision) * _outer(reach, reach)).sum((-2, -1))
+
+    def scatter(self, cells: Cells, anchor: Cells, statistics: Statistics) -> Array:
+        """The summed outer products of the residuals from the mean in `cells`."""
+        if self.factor.row is None:
+            moved = self.mean(cells) - self.mean(anchor)
+            return _shifted(
+                statistics["scatter"], statistics["residual"], statistics["rows"], moved
+            )
+        if not self.factor.design:
+            return statistics["scatter"]
+        moved = cells["local"] - anchor["local"]
+        cross = _einsum("...ijp,...p->...ij", statistics["cross"], moved)
+        square = _einsum("...ijpq,...p,...q->...ij", statistics["gram"], moved, moved)
+        return statistics["scatter"] - cross - cross.mT + square
+
+    def pull(self, cells: Cells, anchor: Cells, statistics: Statistics) -> tuple[Array, Array]:
+        """The gradient and negative Hessian of the expected log density in each cell's mean."""
+        rows, precision = statistics["rows"][..., None], gaussian.spread(cells).precision
+        residual = statistics["residual"] - rows * (self.mean(cells) - self.mean(anchor))
+        return (precision * residual[..., None, :]).sum(-1), rows[..., None] * precision
+
+    def least_variance(self, cells: Cells, statistics: Statistics) -> Array:
+        """The variance of rounding error in each cell's own rows."""
+        if self.factor.row is None:
+            level = self.mean(cells) ** 2
+        else:
+            level = (
+                statistics["level"]
+                / jnp.where(statistics["rows"] > 0, statistics["rows"], 1)[..., None]
+            )
+        return epsilon() ** 2 * level + float(np.finfo(float_type()).tiny) ** 0.5
+
+    def expected(self, cells: Cells, anchor: Cells, statistics: Statistics) -> Array:
+        spread, scatter = gaussian.spread(cells), self.scatter(cells, anchor, statistics)
+        return (statistics["rows"] * spread.log_peak).sum() - (spread.precision * scatter).sum() / 2
+
+    def rounding(self, cells: Cells, statistics: Statistics) -> Array:
+        spread = gaussian.spread(cells)
+        error = abs(spread.precision * statistics["scatter"]).sum((-2, -1)) + statistics[
+            "rows"
+        ] * abs(spread.log_peak)
+        if self.factor.row is None:
+            return (
+                epsilon()
+                * (
+                    error
+                    + statistics["rows"]
+                    * jnp.minimum(self._cancellation(cells), _most_cancellation())
+                ).sum()
+            )
+        # A computed mean is rounded at the level of the data, which moves each residual.
+        shift = jnp.sqrt(statistics["level"] * diagonal(statistics["scatter"])) * diagonal(
+            spread.precision
+        )
+        return epsilon() * (error.sum() + shift.sum())
+
+    @property
+    def _fits_spread(self) -> bool:
+        return bool(graph.variables(self.factor.cells[self.spread_name], "param"))
+
+    def collapsed(self, cells: Cells, statistics: Statistics) -> Table | None:
+        if not self._fits_spread:
+            return None
+        lower = gaussian.root(cells)
+        floor = 256 * jnp.nan_to_num(self.least_variance(cells, statistics))
+        if self.size > 1:
+            floor += 512 * epsilon() * (lower**2).sum(-1)
+        defined = jnp.isfinite(cells[self.spread_name]).all()
+        flat = ~(diagonal(lower) ** 2 > floor).all(-1) & ~(statistics["rows"] <= 0)
+        return Table.of(flat & defined, self.axes)
+
+    def counts(self, statistics: Statistics) -> Table | None:
+        own = graph.variables(self.factor.cells[self.spread_name], "latent")
+        return Table.of(statistics["rows"], self.axes) if own and self._fits_spread else None
+
+
+def _shifted(second: Array, first: Array, rows: Array, shift: Array) -> Array:
+    """Second moments about a point `shift` further on."""
+    mixed = _outer(first - rows[..., None] * shift / 2, shift)
+    return second - mixed - mixed.mT
