@@ -1,0 +1,91 @@
+"""Clocks: for one call, for one EM pass, and for a fresh process."""
+
+import multiprocessing
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
+
+import jax
+
+from benchmarks.rows import JAXEM, Result
+
+Stepper = Callable[[int], Any]
+"""Runs this many EM steps from a fixed start, and gives the objective before the last one."""
+
+LEAST_DIFFERENCE = 0.15
+"""Seconds that the extra steps of the longer run must take, to stand clear of the noise."""
+
+
+def once(call: Callable[[], Any]) -> Result:
+    began = time.perf_counter()
+    answer = jax.block_until_ready(call())
+    return Result(time.perf_counter() - began, answer)
+
+
+def best(call: Callable[[], Any], budget: float = 0.3) -> Result:
+    """The fastest of as many calls as begin within the budget, and at least one."""
+    end = time.perf_counter() + budget
+    fastest = once(call)
+    while time.perf_counter() < end:
+        fastest = min(fastest, once(call), key=lambda result: result.figure)
+    return fastest
+
+
+def warm(call: Callable[[], Any]) -> Result:
+    """The best time once everything is compiled."""
+    once(call)
+    return best(call)
+
+
+def fresh(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function in a new interpreter, which has compiled and allocated nothing."""
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), initializer=_without_disk_cache
+    ) as pool:
+        return pool.submit(function, *args).result()
+
+
+def _without_disk_cache() -> None:
+    jax.config.update("jax_enable_compilation_cache", False)
+
+
+class _PassClock:
+    """Times a pass as the difference of two runs, which cancels each library's set-up."""
+
+    def __init__(self, stepper: Stepper, check_steps: int):
+        self.time = lambda steps: once(partial(stepper, steps)).figure
+        self.answer = once(partial(stepper, check_steps)).answer
+        self.short = self.time(1)
+        self.extra = 2
+        self._lengthen()
+
+    def _lengthen(self) -> None:
+        self.long = self.time(1 + self.extra)
+        while (difference := self.long - self.short) < max(LEAST_DIFFERENCE, self.short / 4):
+            self.extra *= 2 if difference > LEAST_DIFFERENCE / 2 else 4
+            self.long = self.time(1 + self.extra)
+
+    def repeat(self) -> None:
+        self.short = min(self.short, self.time(1))
+        previous, extra = self.long, self.extra
+        self._lengthen()
+        if self.extra == extra:
+            self.long = min(self.long, previous)
+
+    @property
+    def seconds(self) -> float:
+        return (self.long - self.short) / self.extra
+
+
+def per_pass(steppers: dict[str, Stepper], check_steps: int = 3) -> dict[str, Result]:
+    """Seconds per pass, best of three, with each library's objective after the same steps."""
+    clocks = {name: _PassClock(stepper, check_steps) for name, stepper in steppers.items()}
+    # Taking turns spreads a busy spell over all. A peer far behind the best is not timed again.
+    for _ in range(2):
+        fastest = min((c.seconds for name, c in clocks.items() if name != JAXEM), default=0)
+        for name, clock in clocks.items():
+            if name == JAXEM or clock.seconds <= 1.5 * fastest:
+                clock.repeat()
+    return {name: Result(clock.seconds, clock.answer) for name, clock in clocks.items()}
