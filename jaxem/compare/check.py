@@ -75,7 +75,7 @@ class _Check:
         self.reported = float(fit.objective)
         self.is_collapsed = "collapsed" in str(fit.status).lower()
         leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(fit.params)]
-        if not all(np.isfinite(leaf).all() for leaf in [self.reported, *leaves]):
+        if not np.isfinite(self.reported) or not all(np.isfinite(x).all() for x in leaves):
             raise CannotCheck("its objective or its parameters are not finite")
         self.key, seed = jax.random.split(key)
         self.rng = np.random.default_rng(np.asarray(jax.random.key_data(seed)))

@@ -36,7 +36,7 @@ def run_nuts(
     for acceptance in (0.9, 0.99):
         kernel = NUTS(
             potential_fn=potential,
-            dense_mass=space.size <= num_warmup // 10,
+            dense_mass=space.size <= num_warmup // 20,
             target_accept_prob=acceptance,
             forward_mode_differentiation=terrain.surface.forward_mode,
         )
