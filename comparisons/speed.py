@@ -12,17 +12,20 @@ import argparse
 import sys
 import time
 import traceback
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import chains, passes, report
+from benchmarks import calls, chains, features, fits, passes, report, scale
 from benchmarks.rows import Row
 
 SECTIONS = {
     "passes": passes,
     "chains": chains,
+    "features": features,
+    "fits": fits,
+    "calls": calls,
+    "scale": scale,
 }
 
 
@@ -68,8 +71,6 @@ def measure(section: str, options: argparse.Namespace, failed: list[str]) -> Ite
 
 def main() -> None:
     options = parse()
-    # Peers warn whenever they are stopped after a fixed number of steps.
-    warnings.filterwarnings("ignore", module="sklearn|stepmix")
     found, settings, failed = [], [], []
     for path in options.load:
         saved, setting = report.load(path)

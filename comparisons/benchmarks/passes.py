@@ -22,10 +22,12 @@ MIXTURES = [
 ]
 
 
-def measure(make: Callable[[], Workload], rivals: dict, headline: bool) -> Iterator[Row]:
+def measure(make: Callable[[], Workload], rivals: dict, headline: bool = False) -> Iterator[Row]:
     work = make()
     results = per_pass({JAXEM: work.steps, **peers.available(rivals, work)})
-    yield against_peers("pass", results, headline=headline)
+    # Class covariates take a Newton step, which each library damps in its own way.
+    rtol = 2e-4 if "design" in work.kwargs else 1e-8
+    yield against_peers("pass", results, rtol, headline=headline)
 
 
 def cases(scale: float) -> Cases:

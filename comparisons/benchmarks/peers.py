@@ -4,7 +4,9 @@ Each runs at its own default precision: gmmx and dynamax in float32. They are im
 that one may be absent and a fresh process holds only the one that it measures.
 """
 
+import warnings
 from collections.abc import Callable
+from copy import deepcopy
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,9 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks import programs
 from benchmarks.timing import Stepper
 from benchmarks.workloads import Workload
 from jaxem import models
+
+# They warn whenever they are stopped after a fixed number of steps.
+warnings.filterwarnings("ignore", ".*did not converge", module="sklearn|stepmix")
 
 MODULES = {
     "scikit-learn": "sklearn",
@@ -99,13 +105,18 @@ def _looped(step: Callable[..., Any], start: Any, data: np.ndarray) -> Stepper:
     return lambda count: run(count, start, on_device)[1]
 
 
-def _stepmix_measurement(work: Workload) -> tuple[str, dict[str, Any], dict[str, Any]]:
+def _stepmix_measurement(work: Workload) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     """StepMix's name for the model, its options and its starting values."""
     suffix = "_nan" if np.isnan(work.args[0]).any() else ""
     if work.model is models.gaussian_mixture:
         _, kind, means, spread = _gaussians(work)
         options = {} if suffix else {"reg_covar": 0}
         return f"gaussian_{kind}{suffix}", options, {"means": means, "covariances": spread}
+    if work.model is programs.mixed_model:
+        x = {"model": "gaussian_spherical", "n_columns": 2, "reg_covar": 0}
+        gaussians = {"means": work.start["mean"], "covariances": work.start["sd"] ** 2}
+        values = {"x": gaussians, "items": {"pis": work.start["chance"]}}
+        return {"x": x, "items": {"model": "binary", "n_columns": 3}}, {}, values
     probs = work.start["item_probs"].swapaxes(0, 1)
     _, items, levels = probs.shape
     if levels == 2:
@@ -128,7 +139,7 @@ def stepmix_steps(work: Workload) -> Stepper:
             uniform = np.full(classes, 1 / classes)
             self.log_resp_ = np.log(uniform)[None]
             self.set_parameters(
-                {"weights": uniform, "measurement": dict(values), "measurement_in": x.shape[1]}
+                {"weights": uniform, "measurement": deepcopy(values), "measurement_in": x.shape[1]}
             )
 
     def run(count):

@@ -1,10 +1,12 @@
-"""Clocks: for one call, for one EM pass, and for a fresh process."""
+"""Gauges: the time of a call or of an EM pass, peak memory, and a fresh process to read them in."""
 
 import multiprocessing
+import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -49,6 +51,15 @@ def fresh(function: Callable[..., Any], *args: Any) -> Any:
 
 def _without_disk_cache() -> None:
     jax.config.update("jax_enable_compilation_cache", False)
+
+
+def peak_megabytes() -> float:
+    """The most memory that this process has held."""
+    status = Path("/proc/self/status")
+    if status.exists():
+        # On Linux, `getrusage` would count the parent's peak too.
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
 class _PassClock:

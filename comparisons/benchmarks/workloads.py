@@ -19,6 +19,8 @@ class Workload:
     args: tuple[Any, ...]
     start: dict[str, np.ndarray] | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)
+    # The same objective with the latents summed by hand, where NumPyro cannot sum them.
+    svi_model: Callable[..., None] | None = None
 
     def em(self, **options: Any) -> jaxem.EM:
         """From the shared start alone."""
@@ -40,10 +42,10 @@ def scaled(size: int, scale: float, least: int = 300) -> int:
 
 
 def gaussian_mixture(
-    rows: int, dims: int, components: int, covariance: str = "full", gap: float = 3.0, seed: int = 0
+    rows: int, dims: int, components: int, covariance: str = "full", gap: float = 3.0
 ) -> Workload:
     """Unit Gaussians whose nearest two centres are `gap` apart. One dimension gives flat data."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     centres = np.arange(components)[:, None] if dims == 1 else rng.normal(size=(components, dims))
     distances = np.linalg.norm(centres[:, None] - centres, axis=-1)
     centres = (centres - centres.mean(0)) * gap / distances[distances > 0].min()
