@@ -129,7 +129,7 @@ def cases(scale: float) -> Cases:
     count, replicates = max(int(1_000 * scale), 10), max(int(200 * scale), 20)
     return {
         f"overlapping N={some:,} D=1 K=3": partial(_to_optimum, some, 1, 3, 2.5),
-        f"overlapping N={some:,} D=2 K=4": partial(_to_optimum, some, 2, 4, 1.5),
+        f"overlapping N={some:,} D=2 K=4": partial(_to_optimum, some, 2, 4, 1.8),
         f"distinct clusters N={many:,} D=2 K=5": partial(_defaults, many),
         "first fit in a fresh process N=800": partial(_first_fit, 800),
         f"{count:,} data sets N=201, one start": partial(_mapped, count, 201, False),
