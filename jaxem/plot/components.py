@@ -1,0 +1,114 @@
+"""Read an observed site's distribution under each value of the latent, by running the program."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro import handlers
+
+from jaxem.errors import ModelError
+from jaxem.fit import Fit
+from jaxem.simulation import arguments_with, arrays_of, unwrap
+
+
+def only(names: list[str], chosen: str | None, kind: str) -> str:
+    """The chosen site, or the only one that there is."""
+    if chosen is None and len(names) == 1:
+        return names[0]
+    if chosen is None or chosen not in names:
+        raise ModelError(f"Give `site` one of the model's {kind} sites: {names}.")
+    return chosen
+
+
+class Components:
+    """One observed site of a model with at most one latent.
+
+    Attributes:
+        site: its name.
+        data: its values, NaN where missing or masked.
+        weights: their frequencies.
+        base: its distribution, for the first component.
+        posterior: the latent's, with the components last.
+        shares: each component's probability, first, before the data are seen. In a chain, that is
+            its mean posterior probability.
+        labels: each component's name and share, for a legend.
+    """
+
+    def __init__(self, fit: Fit, site: str | None):
+        if len(fit.latent_sites) > 1:
+            raise ModelError(f"This figure shows one latent, but there are {fit.latent_sites}.")
+        latent, decoded = next(iter(fit.latent_sites), ""), fit.decode()
+        trace = _sites(fit, {})
+        observed = {
+            name.removesuffix("_observed") if name[:-8] + "unobserved" in trace else name: name
+            for name in trace
+            if trace[name]["observed"]
+        }
+        self.site = only(list(observed), site, "observed")
+        own = trace[observed[self.site]]
+        base, present = unwrap(own["fn"])
+        self.data = np.where(present, np.asarray(own["value"], float), np.nan)
+        scale = np.asarray(own["scale"])
+        self.weights = np.broadcast_to(
+            scale.reshape(scale.shape + (1,) * own["fn"].event_dim), self.data.shape
+        )
+        self.posterior = np.asarray(fit.posterior(latent)) if latent else np.ones(1)
+        self._parts, self._axis = [base], None
+        count = self.posterior.shape[-1]
+
+        if isinstance(base, dist.MixtureSameFamily | dist.MixtureGeneral):
+            shares = np.moveaxis(np.asarray(base.mixing_distribution.probs), -1, 0)
+            if isinstance(base, dist.MixtureGeneral):
+                self._parts = [unwrap(part)[0] for part in base.component_distributions]
+            else:
+                part = base.component_distribution
+                self._parts = [unwrap(part)[0]] * count
+                self._axis = len(self._parts[0].shape()) - part.event_dim - 1
+        elif latent:
+            low = int(np.min(getattr(unwrap(trace[latent]["fn"])[0], "low", 0)))
+            shape = decoded[latent].shape
+            traces = [_sites(fit, {latent: np.full(shape, low + k)}) for k in range(count)]
+            self._parts = [unwrap(t[observed[self.site]]["fn"])[0] for t in traces]
+            choice, present = unwrap(trace[latent]["fn"])
+            if trace[latent]["scanned"]:
+                shares = self.posterior[np.broadcast_to(present, shape)].mean(0)
+            else:
+                shares = np.exp([choice.log_prob(jnp.array(low + k)) for k in range(count)])
+        else:
+            shares = np.ones(1)
+        self.base, self.shares = self._parts[0], shares
+        means = shares.reshape(count, -1).mean(1)
+        self.labels = [f"{latent} {k} ({p:.0%})" if latent else "fit" for k, p in enumerate(means)]
+
+    def each(self, function: Callable[[Any], Any]) -> list[Any]:
+        """Something of each component's distribution, with that distribution's batch axes first."""
+        values = [function(part) for part in self._parts]
+        if self._axis is None or self._axis < 0:
+            return values
+        return [jnp.take(x, k, self._axis, mode="clip") for k, x in enumerate(values)]
+
+
+def _sites(fit: Fit, latents: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    def run(arrays: Any, values: Any) -> Any:
+        args, kwargs = arguments_with(fit, arrays)
+        model = handlers.substitute(handlers.seed(fit.model, 0), values)
+        return {
+            name: {
+                "fn": site["fn"],
+                "value": site["value"],
+                "scale": 1.0 if site["scale"] is None else site["scale"],
+                "observed": site["is_observed"],
+                "scanned": site.get("_control_flow_done", False),
+            }
+            for name, site in handlers.trace(model).get_trace(*args, **kwargs).items()
+            if site["type"] == "sample"
+        }
+
+    inputs = jax.tree.map(jnp.array, (arrays_of(fit), fit.params | latents))
+    try:  # Traced first, since NumPyro rejects a concrete weight of 0 and NaN padding.
+        return jax.jit(run)(*inputs)
+    except jax.errors.JAXTypeError:
+        return run(*inputs)

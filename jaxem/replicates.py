@@ -1,0 +1,70 @@
+"""What the functions that fit many times share: batches, and an account of the failures."""
+
+import warnings
+from collections import Counter
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from jaxem.arrays import under_transform
+from jaxem.em import PATIENCE
+from jaxem.errors import ConvergenceWarning
+from jaxem.fit import Fit
+from jaxem.solve.status import Status
+
+BATCH = 20
+SMALL = 50_000
+"""Data with more entries keep the processor busy alone, and a batch would only cost memory."""
+
+
+def batch_size(arrays: Any) -> int:
+    """How many replicates go side by side. Their number plays no part, as that would recompile."""
+    return BATCH if sum(map(np.size, jax.tree.leaves(arrays))) <= SMALL else 1
+
+
+def progress(fit: Fit, count: int) -> tqdm:
+    """A bar over the replicates, shown when the fit's own would be."""
+    wanted = fit.em.progress_bar
+    delay = 0 if wanted else PATIENCE
+    return tqdm(total=count, unit=" replicates", delay=delay, leave=False, disable=wanted is False)
+
+
+def outcome(fit: Fit) -> Any:
+    """The status, except that a run asked for exactly `max_steps` steps has not failed."""
+    excused = (fit.em.tol == 0) & (fit.status == Status.OUT_OF_STEPS)
+    return fit.status * (1 - excused)
+
+
+def require_sound(caller: str, num_replicates: int, *fits: Fit) -> None:
+    if under_transform():
+        raise ValueError(f"`{caller}` counts failures on the host, so it cannot be transformed.")
+    if not (isinstance(num_replicates, int | np.integer) and num_replicates >= 2):
+        raise ValueError(
+            f"`num_replicates` must be a whole number, at least 2; got {num_replicates!r}."
+        )
+    for fit in fits:
+        if np.ndim(fit.status):
+            raise ValueError(f"`{caller}` takes one fit. Index a batch with `jax.tree.map`.")
+        if outcome(fit) != Status.CONVERGED:
+            raise ValueError(f"`{caller}` needs a converged fit. {fit.message}")
+
+
+def count_failures(outcomes: np.ndarray) -> dict[Status, int]:
+    """How many replicates stopped for each bad reason. Warns if any did."""
+    failures = dict(Counter(Status(int(code)) for code in outcomes if code != Status.CONVERGED))
+    if failures:
+        warnings.warn(
+            f"{describe(failures, len(outcomes))}. The result rests on the others alone.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+    return failures
+
+
+def describe(failures: dict[Status, int], count: int) -> str:
+    reasons = ", ".join(f"{number} {status}" for status, number in failures.items())
+    return f"{sum(failures.values())} of {count} replicates failed" + f" ({reasons})" * bool(
+        reasons
+    )
