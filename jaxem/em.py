@@ -85,7 +85,7 @@ class EM:
         with precision(self.dtype), self._progress() as watch:
             call = Call.of(self.model, args, kwargs)
             problem, declared, _ = call.bound()
-            start = given_values(problem, declared, self.init_params or {})
+            start = driver.Start(given_values(problem, declared, self.init_params or {}), declared)
             solution = driver.solve(problem, _checked(key), start, self.options, watch)
             message = self._report(problem, solution)
         return Fit.of(self, call, problem, solution, message)
@@ -99,7 +99,7 @@ class EM:
         with precision(self.dtype), self._progress() as watch:
             source = Batches(self.model, batches)
             problem, declared, _ = source.bound
-            start = given_values(problem, declared, self.init_params or {})
+            start = driver.Start(given_values(problem, declared, self.init_params or {}), declared)
             solution = driver.solve_batches(source, _checked(key), start, self.options, watch)
             message = self._report(problem, solution)
         return Fit.of(self, Call(self.model, [], None, source.bound), problem, solution, message)

@@ -1,5 +1,6 @@
 """Data and assertions that several test files share."""
 
+import contextlib
 import re
 
 import jax
@@ -87,3 +88,19 @@ def assert_right_or_refused(site, model, params, *args):
         assert_names(error, site)
     else:
         brute.assert_matches(fit, table)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collects the name of each function that JAX compiles."""
+    names = []
+
+    def listen(event, _, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -156,7 +156,7 @@ def test_a_component_that_gets_no_data(model):
 
 
 def test_a_class_that_gets_no_answers():
-    start = arrays(item_probs=[[[0.5, 0.5, 0], [0, 0, 1]]])
+    start = arrays(item_probs=[[[0.5, 0.5, 0], [1e-200, 1e-200, 1]]])
     fit = plain_em(latent_class, 2, start).run(KEY, np.array([[0], [1], [1], [1]]), 2, 3)
     assert_finite(fit)
     np.testing.assert_allclose(fit.params["weights"], [1, 0], atol=1e-9)

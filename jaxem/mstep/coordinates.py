@@ -133,8 +133,16 @@ class Coordinates:
         at, steps = self._split(x), self._split(step)
         return _join(chart.tangent(at[name], steps[name]) for name, chart in self.charts.items())
 
-    def inside(self, x: Array, margin: float) -> Array:
-        """The nearest point at least `margin` from every boundary."""
+    def restrained(self, step: Array) -> Array:
+        """The step, shortened so that no positive parameter changes more than 20-fold."""
+        logs = self.constant(
+            {name: chart.domain == "positive" for name, chart in self.charts.items()}
+        )
+        return step / jnp.max(abs(step) * logs / 3, initial=1)
+
+    def inside(self, x: Array) -> Array:
+        """The nearest point off every boundary, where the slope is 0 whichever way data pull."""
+        margin = 8 * float(np.finfo(float_type()).eps) ** 0.5
         low, high = self.edges
         folded = jnp.where(np.isfinite(low), abs(x), x)
         folded = jnp.where(np.isfinite(high), jnp.arctan2(abs(jnp.sin(x)), abs(jnp.cos(x))), folded)

@@ -51,7 +51,7 @@ def maximise(
         x, value = jnp.where(better, trial, x), jnp.where(better, reached, value)
         gradient, curvature = derivatives(function, x, coordinates)
         step = coordinates.tangent(x, ascent(gradient, curvature, abs(value) + rows))
-        fraction = jnp.where(better, 1, fraction / 4)
+        step, fraction = coordinates.restrained(step), jnp.where(better, 1, fraction / 4)
         return x, value, step, fraction, (gradient * step).sum() * fraction, count + 1
 
     def worthwhile(state: Any) -> Array:

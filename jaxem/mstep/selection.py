@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxem.arrays import float_type, is_traced
+from jaxem.compiling import compiled
 from jaxem.errors import ModelError
 from jaxem.families.discrete import SIMPLEX_SLACK
 from jaxem.mstep.coordinates import generic_value
@@ -112,7 +113,7 @@ class Prober:
             if a.name != "local" and (a.is_simplex or (a.form and a.reads))
         ]
         self._settled: dict[Argument, Selection | None] = {}
-        self._evaluate = jax.jit(self._values, static_argnums=0)
+        self._evaluate = compiled(0, work=lambda *_: 0)(self._values)
 
     @staticmethod
     def _values(arguments: tuple[Argument, ...], inputs: Any, constants: Any) -> list[Any]:

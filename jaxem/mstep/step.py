@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxem.mstep.rules import RULES
 from jaxem.mstep.updates import Method, Update
 from jaxem.program import graph
 from jaxem.program.sites import Site
-from jaxem.terms.base import Cells, Statistics, Term, epsilon
+from jaxem.terms.base import Cells, Statistics, Term
 from jaxem.terms.scope import Scope
 
 
@@ -49,8 +49,20 @@ class Expectation:
         )
         return sum(parts, log_prior(priors, scope))
 
+    @property
+    def blur(self) -> Array:
+        return sum((term.blur(own) for term, own in self.statistics.items()), jnp.zeros(()))
+
     def along(self, params: Params, coordinates: Coordinates) -> Callable[[Array], Array]:
         return lambda x: self(params | coordinates.values(x), list(coordinates.charts))
+
+
+class Proposal(NamedTuple):
+    params: Params
+    straight: Array
+    """Coordinates left alone because the density is piecewise linear in them."""
+    idle: Array
+    """Coordinates held back from running off to infinity for a gain below rounding."""
 
 
 def maximise(
@@ -59,8 +71,8 @@ def maximise(
     updates: Mapping[str, Update],
     coordinates: Coordinates,
     reach: Array,
-) -> Params:
-    """The new parameters. `reach` bounds the gain that one numerical step may aim for."""
+) -> Proposal:
+    """`reach` bounds the gain that one numerical step may aim for."""
 
     def using(method: Method) -> list[str]:
         return [name for name, update in updates.items() if update.method == method]
@@ -69,27 +81,39 @@ def maximise(
     means = [name for name in closed if updates[name].uses[0].quantity.startswith("mean")]
     for name in means:
         params = params | {name: _closed_form(q, params, name, updates[name], coordinates)}
-    params = _numerically(q, params, coordinates.only(using("least squares")), jnp.inf, False)
+    params = _newton_step(q, params, coordinates.only(using("least squares")), jnp.inf, 0).params
     for name in (name for name in closed if name not in means):
         params = params | {name: _closed_form(q, params, name, updates[name], coordinates)}
-    params = _numerically(q, params, coordinates.only(using("statistics")), reach, True)
-    return _numerically(q, params, coordinates.only(using("rows")), reach, False)
+    block = coordinates.only(using("statistics"))
+    if block.size:
+        x = newton.maximise(
+            q.along(params, block), block.inside(block.locate(params)), block, reach
+        )
+        params = params | block.values(block.inside(x))
+    params, *marks = _newton_step(q, params, coordinates.only(using("rows")), reach, 16 * q.blur)
+    places = np.flatnonzero(
+        coordinates.constant({n: u.method == "rows" for n, u in updates.items()})
+    )
+    return Proposal(
+        params, *(jnp.zeros(coordinates.size, bool).at[places].set(mark) for mark in marks)
+    )
 
 
-def _numerically(
-    q: Expectation, params: Params, block: Coordinates, reach: Any, repeat: bool
-) -> Params:
-    """Newton's method to the end, or the one step that is exact for a quadratic."""
+def _newton_step(
+    q: Expectation, params: Params, block: Coordinates, reach: Any, least: Any
+) -> Proposal:
+    """One step, which is exact for a quadratic."""
     if not block.size:
-        return params
-    # Exactly on a boundary the slope is 0, whichever way the data pull.
-    margin = 8 * epsilon() ** 0.5
-    function, x = q.along(params, block), block.inside(block.locate(params), margin)
-    if repeat:
-        x = newton.maximise(function, x, block, reach)
-    else:
-        x += block.tangent(x, newton.ascent(*newton.derivatives(function, x, block), reach))
-    return params | block.values(block.inside(x, margin))
+        return Proposal(params, jnp.zeros(0, bool), jnp.zeros(0, bool))
+    x = block.inside(block.locate(params))
+    gradient, curvature = newton.derivatives(q.along(params, block), x, block)
+    own = abs(jnp.diagonal(curvature))
+    straight = own == 0
+    idle = (gradient * jnp.sign(x) > own / 4) & (gradient**2 < least * own)
+    moving = ~straight & ~idle
+    step = newton.ascent(gradient * moving, curvature * moving * moving[:, None], reach)
+    step = block.restrained(block.tangent(x, step))
+    return Proposal(params | block.values(block.inside(x + step)), straight, idle & ~straight)
 
 
 def _closed_form(

@@ -1,9 +1,12 @@
-"""Proofs that an array is affine in some variables, or in powers of them."""
+"""Proofs that an array is affine in some variables, or in powers of them, and its error."""
 
 from collections.abc import Collection
 from typing import NamedTuple
 
-from jaxem.program.graph import Node, walk
+import jax.numpy as jnp
+
+from jaxem.families.base import log_zero
+from jaxem.program.graph import Node, alter, derive, walk
 
 _MOVES = frozenset(
     """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather name pad reshape rev
@@ -56,6 +59,19 @@ def _apply(node: Node, operands: list[Affine], positive: Collection[Node]) -> Af
         raised = {variable: power * exponent for variable, power in powers.items()}
         return Affine(raised, node.op != "div" or _number(node.inputs[0]) == 1)
     return None
+
+
+def magnitude(root: Node) -> Node:
+    """The summed size of the terms that `root` adds up, which sets its rounding error."""
+    if root.op in ("add", "sub"):
+        return derive(jnp.add, *map(magnitude, root.inputs))
+    if root.op == "neg":
+        return magnitude(root.inputs[0])
+    if root.op in ("select_n", "reduce_sum", "broadcast_in_dim", "reshape", "squeeze", "gather"):
+        inputs = [magnitude(n) if n.dtype == root.dtype else n for n in root.inputs]
+        return alter(root, inputs, root.shape)
+    # The stand-in for log 0 is exact.
+    return derive(lambda value: jnp.where(value > 1e-6 * log_zero(), abs(value), 0), root)
 
 
 def _exponent(node: Node) -> float | None:

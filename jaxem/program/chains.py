@@ -113,7 +113,8 @@ class _Body:
         self.results = jax.tree.unflatten(jax.tree.structure(shapes), results)
         count = len(jax.tree.leaves(carry))
         self.slots, self.inputs = arguments[:count], arguments[count:]
-        self.updates = dict(zip(self.slots, jax.tree.leaves(self.results[0]), strict=True))
+        updates = _without_holding(jax.tree.leaves(self.results[0]), self.results[2])
+        self.updates = dict(zip(self.slots, updates, strict=True))
 
     def run(self, results: Any, known: dict[Node, Any], current: Any) -> Any:
         inputs = dict(zip(self.inputs, jax.tree.leaves(current), strict=True))
@@ -166,6 +167,30 @@ class _Body:
             return self.run([self.updates[s] for s in slots], known, current), values[0]
 
         return lax.scan(advance, [jnp.asarray(seconds[s], s.dtype) for s in slots], later)[1]
+
+
+def _without_holding(updates: list[Node], sites: list[Site]) -> list[Node]:
+    """Read `where(mask, state, previous)` as `state`, since nothing may read a masked state."""
+
+    def bare(node: Node) -> Node:
+        return bare(node.inputs[0]) if node.op in ("broadcast_in_dim", "reshape") else node
+
+    def holds(node: Node) -> bool:
+        if node.op != "select_n" or len(node.inputs) != 3:
+            return False
+        states = [
+            site for site in sites if site.role == "latent" and site.value in node.inputs[2].reads
+        ]
+        return any(
+            bare(mask) is bare(node.inputs[0])
+            and node.inputs[0].shape[: len(site.shape)] in (site.shape, ())
+            for site in states
+            for mask in site.masks
+        )
+
+    return graph.substitute(
+        updates, {node: node.inputs[2] for node in graph.walk(updates) if holds(node)}
+    )
 
 
 def _given_at(t: Any, stack: list[tuple[str, Any]]) -> handlers.substitute:

@@ -110,33 +110,47 @@ def _cause(site: Site, value: float) -> str:
     return "is outside the support"
 
 
-def _covariate_checks(factor: Factor) -> Iterator[Check]:
+def _covariate_checks(factor: Factor, sites: list[Site]) -> Iterator[Check]:
     site = factor.site
     bounds = factors.index_bounds((factor.cells, factor.row))
     for covariate in factors.covariates(factor):
         data = covariate.inputs[0]
         if jnp.issubdtype(data.dtype, jnp.floating):
-            # Unused entries are already filled. A computed -inf can be a deliberate log 0.
-            raw = site.family is not None and all(n.op != "log" for n in graph.walk(data))
-            yield _check(
-                site,
-                lambda x, raw=raw: jnp.isnan(x) | (raw & jnp.isposinf(x)),
-                (data,),
-                lambda value: (
-                    f"a covariate that it reads is {value:g}".replace("nan", "NaN")
-                    + ". Only observed values may be missing: fill it, or mask or drop the row."
-                ),
-            )
+            yield _finite(site, data, sites)  # unused entries are already filled
         elif covariate in bounds:
             used = factors.in_use(factor, covariate) or graph.literal(True)
             yield _in_range(site, data, used, bounds[covariate])
     for index, bound in bounds.items():
-        if not index.reads and any(node.op == "constant" for node in graph.walk(index)):
+        if not index.reads and _arrays_behind(index):
             yield _in_range(site, index, graph.literal(True), bound)
-    fixed = [node for node in factor.cells.values() if not graph.variables(node, "row")]
-    for data in graph.frontier(fixed, lambda node: not node.reads):
-        if jnp.issubdtype(data.dtype, jnp.floating) and data.op != "literal" and not site.masks:
-            yield _check(site, jnp.isnan, (data,), lambda _: "a covariate that it reads is NaN.")
+    for data in graph.frontier(factor.cells, lambda node: not node.reads):
+        if jnp.issubdtype(data.dtype, jnp.floating) and _arrays_behind(data) and not site.masks:
+            yield _finite(site, data, sites)
+
+
+def _arrays_behind(node: Node | None) -> set[Node]:
+    return {each for each in graph.walk(node) if each.op == "constant"}
+
+
+def _finite(site: Site, data: Node, sites: list[Site]) -> Check:
+    # An infinite logit or bound can be deliberate.
+    must_be_finite = site.family is not None and "logits" not in site.arguments
+    sources = {
+        repr(other.name)
+        for other in sites
+        if other.name != site.name and _arrays_behind(other.value) & _arrays_behind(data)
+    }
+    origin = f", from the values of site {' or '.join(sorted(sources))}," if sources else ""
+
+    def complaint(value: float) -> str:
+        return (
+            f"a covariate that it reads{origin} is {'NaN' if np.isnan(value) else value}. A value "
+            "that another site reads cannot be missing: fill it, or mask or drop the row."
+        )
+
+    return _check(
+        site, lambda x: jnp.isnan(x) | (must_be_finite & jnp.isposinf(x)), (data,), complaint
+    )
 
 
 def _in_range(site: Site, index: Node, used: Node, bound: int) -> Check:
@@ -257,8 +271,9 @@ def checks_of(group: Group, its_factors: list[Factor]) -> list[Check]:
                 _present(member.site),
             )
             checks.append(_in_range(member.site, index, used, group.sizes[link.parent]))
+    sites = [member.site for member in group.members]
     for factor in its_factors:
-        checks += [*_value_checks(factor), *_covariate_checks(factor)]
+        checks += [*_value_checks(factor), *_covariate_checks(factor, sites)]
     return checks + list(_absence_checks(group))
 
 

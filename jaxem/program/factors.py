@@ -17,7 +17,7 @@ from jaxem.errors import ModelError
 from jaxem.families import gaussian
 from jaxem.families.base import log_zero
 from jaxem.program import graph
-from jaxem.program.algebra import affine
+from jaxem.program.algebra import affine, magnitude
 from jaxem.program.alignment import arrivals
 from jaxem.program.graph import Node
 from jaxem.program.layout import Group, Placed, latent_axis
@@ -52,6 +52,8 @@ class Factor:
     row: Node | None = None
     """The mean for a regression; otherwise the log density."""
     design: Node | None = None
+    magnitude: Node | None = None
+    """The size of the terms whose sum is the log density."""
     gaps: bool = False
     """Whether part of an event may be missing."""
 
@@ -65,7 +67,16 @@ class Factor:
 
     @property
     def nodes(self) -> list[Node]:
-        parts = self.x, self.trials, self.mask, self.base, self.cells, self.row, self.design
+        parts = (
+            self.x,
+            self.trials,
+            self.mask,
+            self.base,
+            self.cells,
+            self.row,
+            self.design,
+            self.magnitude,
+        )
         return jax.tree.leaves((parts, list(self.keys)))
 
 
@@ -167,7 +178,7 @@ def _build(
     )
     limit = max(4096, math.prod(group.sizes[axis] for axis in sliced))
     if family is None:
-        return _cut(factor, parts["log_prob"], {}, limit)
+        return _by_row(factor, parts["log_prob"], limit)
     arguments = parts["arguments"]
     if not graph.variables((x, trials, parts["base"]), "param"):
         keys = _keys(arguments, limit, flags=True)
@@ -185,7 +196,12 @@ def _build(
         x = jnp.where(jnp.isnan(x), stand_in, x).astype(float_type())
         return family.log_kernel(arguments, x, trials)
 
-    return _cut(factor, graph.derive(log_kernel, arguments, x, trials), {}, limit)
+    return _by_row(factor, graph.derive(log_kernel, arguments, x, trials), limit)
+
+
+def _by_row(factor: Factor, log_density: Node, limit: int) -> Factor:
+    cut = _cut(factor, log_density, {}, limit)
+    return replace(cut, magnitude=magnitude(log_density)) if cut.local else cut
 
 
 def _regression(
@@ -322,5 +338,5 @@ def _with_safe_covariates(factor: Factor) -> Factor:
         if used is not None:
             data = graph.derive(fill, covariate.inputs[0], used)
             filled[covariate] = graph.alter(covariate, [data], covariate.shape)
-    row, design, trials = graph.substitute((factor.row, factor.design, factor.trials), filled)
-    return replace(factor, row=row, design=design, trials=trials)
+    parts = {name: getattr(factor, name) for name in ("row", "design", "trials", "magnitude")}
+    return replace(factor, **graph.substitute(parts, filled))

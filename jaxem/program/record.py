@@ -77,8 +77,8 @@ class Recorder(Messenger):
     def _declare(self, name: str, declared: Any, constraint: Any) -> Any:
         if self.step:
             raise ModelError(
-                f"Site {name!r} is continuous and unobserved inside a `scan`. Declare a parameter "
-                "before the `scan`; a continuous latent for each step cannot be summed out."
+                f"Site {name!r} is a parameter or a continuous latent inside a `scan`. Declare a "
+                "parameter before the `scan`; a continuous latent cannot be summed out."
             )
         leaves, tree = jax.tree.flatten(declared)
         structure = None

@@ -40,6 +40,7 @@ class State(NamedTuple):
     trial: Params
     memory: Array
     """For recent steps, newest first: the move, and the fall in the gradient and in EM's step."""
+    strides: Array
     direction: Array
     leaping: Array
     """Whether the trial follows `direction` and not EM."""
@@ -60,9 +61,12 @@ def begin(size: int, params: Params) -> State:
     vector, number, no = np.zeros(size, real), np.zeros((), real), np.False_
     worst = np.array(-np.inf, real)
     return State(
-        point=Point(params, params, vector, vector, vector, worst, worst, number, no, no),  # type: ignore[arg-type]
+        point=Point(
+            params, params, vector, vector, vector, vector > 0, worst, worst, number, number, no, no
+        ),  # type: ignore[arg-type]
         trial=params,
         memory=np.zeros((MEMORY, 3, size), real),
+        strides=vector,
         direction=vector,
         leaping=no,
         fraction=np.ones((), real),
@@ -107,19 +111,35 @@ def _revival(point: Point, coordinates: Coordinates) -> Array:
     return jnp.where(growing & (distance > 0), side * jnp.maximum(3 * distance, 1e-4), 0)
 
 
+def _strides(strides: Array, old: Point, new: Point, kept: Array, rows: Array) -> Array:
+    """Where there is no curvature, as for a Laplace's centre, bracket the turn of the slope."""
+    turned = ~(old.gradient * new.gradient >= 0)
+    first = jnp.where(new.gradient != 0, rows / abs(new.gradient), 0)
+    return jnp.where(strides > 0, strides * jnp.where(turned, 0.25, 1 + kept), first) * new.straight
+
+
 def advance(problem: Problem, state: State, sums: Sums, settings: Settings) -> State:
     """The next state, given the pass at `state.trial`."""
     coordinates, old, new = problem.coordinates, state.point, assess(problem, state.trial, sums)
     by_rows = {name: update.method == "rows" for name, update in problem.plan.updates.items()}
     is_first = state.steps < 0
     sound = jnp.isfinite(new.objective) & jnp.isfinite(new.step + new.gradient).all()
-    no_worse = new.objective >= old.objective - old.rounding - new.rounding
+    # A gain that a density's own rounding error could explain is no gain.
+    slack = old.rounding + new.rounding + 3 * old.blur - new.blur
+    no_worse = new.objective >= old.objective - slack
     collapsed = new.collapsed & ~is_first & ~state.leaping & ~(new.objective < old.objective - 1)
     kept = is_first | jnp.where(
         collapsed, new.objective >= old.objective, sound & no_worse & ~new.collapsed
     )
     point = _select(kept, new._replace(objective=jnp.fmax(new.objective, old.objective)), old)
     point = _select(is_first, new, point)
+
+    strides = state.strides
+    if any(by_rows.values()):
+        strides = _strides(strides, old, new, kept, problem.sample_size)
+        point = point._replace(
+            step=jnp.where(point.straight, jnp.sign(point.gradient) * strides, point.step)
+        )
 
     changes = jnp.stack([new.x - old.x, old.gradient - new.gradient, old.step - new.step])
     local = kept & ~is_first & (new.objective - old.objective < LOCAL_GAIN * problem.sample_size)
@@ -139,8 +159,10 @@ def advance(problem: Problem, state: State, sums: Sums, settings: Settings) -> S
     plain_gain = (point.gradient * point.step).sum()
     direction = _quasi_newton(memory, point) * stretch
     gain = (point.gradient * direction).sum()
-    useful = (gain > plain_gain) & jnp.isfinite(gain)
-    tolerance = jnp.maximum(settings.tol, point.rounding * epsilon() ** (1 / 3))
+    if any(by_rows.values()):
+        direction = coordinates.restrained(direction * (point.gradient != 0))
+    useful = (gain > plain_gain) & jnp.isfinite(gain) & ~strides.any()
+    tolerance = jnp.maximum(settings.tol, point.rounding * epsilon() ** (1 / 3) + 4 * point.blur)
     near = jnp.where(useful, gain, abs(plain_gain)) / 2 <= tolerance
     revival = _revival(point, coordinates) * (near & (state.revivals < MAX_REVIVALS))
     reviving = revival.any()
@@ -158,8 +180,9 @@ def advance(problem: Problem, state: State, sums: Sums, settings: Settings) -> S
     status = jnp.select(
         [
             collapsed,
-            ~sound & (is_first | stuck),
-            (settings.tol > 0) & ((calm >= 2) | (stuck & (plain_gain <= point.rounding))),
+            ~sound & (is_first | (stuck & (new.objective != -jnp.inf))),
+            (settings.tol > 0)
+            & ((calm >= 2) | (stuck & (plain_gain <= point.rounding + 16 * point.blur))),
             stuck,
             steps >= settings.max_steps,
         ],
@@ -176,6 +199,7 @@ def advance(problem: Problem, state: State, sums: Sums, settings: Settings) -> S
         point=point,
         trial=_select(status == RUNNING, trial, state.trial),
         memory=memory,
+        strides=strides,
         direction=direction,
         leaping=leaping,
         fraction=fraction,

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from jaxem.compiling import compiled
 from jaxem.errors import DataError
 from jaxem.mstep.coordinates import Params
 from jaxem.program import graph
@@ -21,12 +22,13 @@ REASONS = {
     "has no maximum. Use fewer components, a shared spread or a prior on it.",
     Status.NOT_FINITE: "The objective or its slope is not finite. Check that the parameters' "
     "constraints keep every distribution's arguments valid.",
-    Status.STALLED: "No step improves the objective, though its slope is not zero: the density "
-    "has an edge or a kink there. Declare the limit as a constraint.",
+    Status.STALLED: "No step improves the objective, though its slope is not zero: either the "
+    "support ends there, which needs a constraint, or a covariate lies so far from 0 that it "
+    "needs centring.",
 }
 
 
-@jax.jit
+@compiled()
 def _inspect(
     problem: Problem, params: Params
 ) -> tuple[list[Table | None], list[bool], list[jax.Array]]:

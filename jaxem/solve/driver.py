@@ -1,6 +1,5 @@
 """A whole fit, from declared values to the winning run."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem.arrays import under_transform
+from jaxem.compiling import compiled
 from jaxem.mstep.coordinates import Params
 from jaxem.solve.ascent import Settings, State, advance
 from jaxem.solve.information import at_optimum
@@ -29,6 +29,11 @@ class Options(NamedTuple):
     num_starts: int | None
     settings: Settings
     mesh: Any
+
+
+class Start(NamedTuple):
+    first: Params
+    declared: Params
 
 
 class Starts(NamedTuple):
@@ -56,7 +61,7 @@ def _solve(
     problem: Problem,
     sample_of: Callable[[], Problem],
     key: Array,
-    start: Params,
+    start: Start,
     options: Options,
     watch: Watch,
     **how: Any,
@@ -74,13 +79,13 @@ def _solve(
         )
 
     shared = problem if options.mesh is None else shard(problem, options.mesh)
-    start = interior(problem, start, np.False_)
+    first, declared = (interior(problem, params, np.False_) for params in start)
     sample = problem if options.num_starts == 1 else sample_of()
     count = options.num_starts or default_starts(sample)
     if count == 1:
-        return _solution(finish(jax.tree.map(array_module().asarray, start)))
+        return _solution(finish(jax.tree.map(array_module().asarray, first)))
     run, outcomes = search(
-        sample, sample is problem, key, start, count, options.settings, finish, watch
+        sample, sample is problem, key, first, declared, count, options.settings, finish, watch
     )
     return _solution(run, Starts(outcomes.history, outcomes.objective, outcomes.grade == 0))
 
@@ -103,7 +108,7 @@ def standing(problem: Problem, params: Params) -> Solution:
     )
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@compiled(3)
 def solve_reweighted(
     problem: Problem, start: Params, weights: Array, settings: Settings
 ) -> Solution:
@@ -111,25 +116,25 @@ def solve_reweighted(
     return _solution(climb(problem, interior(problem, start, np.True_), settings, 1))
 
 
-def solve(problem: Problem, key: Array, start: Params, options: Options, watch: Watch) -> Solution:
+def solve(problem: Problem, key: Array, start: Start, options: Options, watch: Watch) -> Solution:
     if under_transform():
         return _solve_traced(problem, key, start, options)
     return _solve(problem, lambda: subsample(problem, key), key, start, options, watch)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _solve_traced(problem: Problem, key: Array, start: Params, options: Options) -> Solution:
+@compiled(3)
+def _solve_traced(problem: Problem, key: Array, start: Start, options: Options) -> Solution:
     fixed, start = lax.stop_gradient((problem, start))
     found = _solve(fixed, lambda: subsample(fixed, key), key, start, options, unwatched)
     params, log_likelihood, objective = at_optimum(problem, found[:3])
     return found._replace(params=params, log_likelihood=log_likelihood, objective=objective)
 
 
-_advance = jax.jit(advance)
+_advance = compiled(work=lambda *_: 0)(advance)
 
 
 def solve_batches(
-    batches: Batches, key: Array, start: Params, options: Options, watch: Watch
+    batches: Batches, key: Array, start: Start, options: Options, watch: Watch
 ) -> Solution:
     def one_pass(problem: Problem, _: Any, state: State, settings: Settings, passes: Any) -> State:
         return _advance(problem, state, batches.sweep(jax.device_get(state.trial)), settings)
@@ -148,7 +153,7 @@ def solve_batches(
     )
 
 
-@jax.jit
+@compiled()
 def single_step(problem: Problem, params: Params) -> tuple[Params, Array]:
     """One plain EM step, and minus the objective before it."""
     if all(update.method != "rows" for update in problem.plan.updates.values()):

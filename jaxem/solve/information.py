@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxem.compiling import compiled
 from jaxem.mstep import newton
 from jaxem.mstep.coordinates import Chart, Params
 from jaxem.mstep.rules import RULES
@@ -46,7 +47,7 @@ def _on_boundary(chart: Chart, value: Array) -> Any:
     return chart.domain == "positive" and value == 0
 
 
-@jax.jit
+@compiled()
 def standard_errors(problem: Problem, params: Params) -> Params:
     """NaN on a boundary, and for whatever the data do not determine."""
     coordinates = problem.coordinates
@@ -63,7 +64,7 @@ def standard_errors(problem: Problem, params: Params) -> Params:
     return errors
 
 
-@jax.jit
+@compiled()
 def count_parameters(problem: Problem, params: Params) -> Array:
     """Closed forms count the entries that they set; the rest count the rank of their curvature."""
     coordinates, updates = problem.coordinates, problem.plan.updates
@@ -88,7 +89,7 @@ def count_parameters(problem: Problem, params: Params) -> Array:
     block = coordinates.only(name for name in coordinates.charts if not updates[name].uses)
     if block.size:
         q = replace(expectation(problem, params, sweep(problem, params)), priors=[])
-        x = block.inside(block.locate(params), 1e-3)
+        x = block.inside(block.locate(params))
         values = newton.spectrum(newton.derivatives(q.along(params, block), x, block)[1])[0]
         count += (abs(values) > epsilon() ** 0.75).sum()
     return jnp.rint(count).astype(int)

@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem.arrays import float_type, under_transform
+from jaxem.compiling import compiled
 from jaxem.mstep.coordinates import Params
 from jaxem.solve.ascent import RECENT, Settings, State, advance, begin
 from jaxem.solve.status import RUNNING
-from jaxem.sweep.passes import Seeds, sweep, work
+from jaxem.sweep.passes import Seeds, sweep
 from jaxem.sweep.plan import Plan
 from jaxem.sweep.problem import Problem
 
@@ -50,7 +51,7 @@ class Run(NamedTuple):
     """The objective at the start and after each step, then its last value repeated."""
 
 
-@jax.jit
+@compiled()
 def _stretch(
     problem: Problem, seeds: Seeds | None, state: State, settings: Settings, passes: Any
 ) -> State:
@@ -71,10 +72,6 @@ def coordinate_count(problem: Problem) -> int:
 _SIZES: "weakref.WeakKeyDictionary[Plan, int]" = weakref.WeakKeyDictionary()
 
 
-def total_work(problem: Problem) -> int:
-    return sum(work(problem, index) for index in range(len(problem.plan.parts)))
-
-
 def climb(
     problem: Problem,
     params: Params,
@@ -86,7 +83,7 @@ def climb(
 ) -> Run:
     """Iterate from `params` until the state stops. The history keeps `length` values."""
     xp = array_module()
-    passes = np.int32(np.clip(WORK_BETWEEN_VISITS // total_work(problem), 1, RECENT))
+    passes = np.int32(np.clip(WORK_BETWEEN_VISITS // problem.work, 1, RECENT))
     kinds = np.bool_, np.int32, float_type()
     settings = Settings(
         *(xp.asarray(value, kind) for value, kind in zip(settings, kinds, strict=True))

@@ -24,9 +24,12 @@ class Point(NamedTuple):
     step: Array
     """The EM step, in coordinates."""
     gradient: Array
+    straight: Array
+    """The coordinates in which the density is piecewise linear, so that Newton has no step."""
     objective: Array
     log_likelihood: Array
     rounding: Array
+    blur: Array
     collapsed: Array
     spurious: Array
 
@@ -65,11 +68,10 @@ def assess(problem: Problem, params: Params, sums: Sums) -> Point:
     q, coordinates = expectation(problem, params, sums), problem.coordinates
     prior = log_prior(q.priors, problem.scope(params))
     unbounded = is_log_zero(-prior)
-    objective = jnp.where(
-        problem.valid, reported(sums.objective) - reported(-reported(prior)), jnp.nan
-    )
+    objective = jnp.where(unbounded, jnp.inf, reported(sums.objective + prior))
+    objective = jnp.where(problem.valid, objective, jnp.nan)
     reach = abs(sums.objective) + problem.sample_size
-    proposal = maximise(q, params, problem.plan.updates, coordinates, reach)
+    proposal, straight, idle = maximise(q, params, problem.plan.updates, coordinates, reach)
     x = coordinates.locate(params)
     rounding = sum(term.rounding(q.anchors[term], q.statistics[term]) for term in q.anchors)
     return Point(
@@ -78,11 +80,13 @@ def assess(problem: Problem, params: Params, sums: Sums) -> Point:
         x=x,
         step=coordinates.locate(proposal) - x,
         # By Fisher's identity, Q and the objective have the same slope at the pass's parameters.
-        gradient=jax.grad(q.along(params, coordinates))(x),
+        gradient=jax.grad(q.along(params, coordinates))(x) * ~idle,
+        straight=straight,
         objective=objective,
         log_likelihood=jnp.where(problem.valid, reported(sums.log_likelihood), jnp.nan),
         rounding=8
         * (rounding + sums.rounding + epsilon() * (abs(prior) * ~unbounded + problem.sample_size)),
+        blur=q.blur,
         collapsed=jnp.array(
             [unbounded, *(table.values.any() for table in collapses(q).values())]
         ).any(),

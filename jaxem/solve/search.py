@@ -13,11 +13,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem.arrays import under_transform
+from jaxem.compiling import compiled
 from jaxem.mstep.coordinates import Params
 from jaxem.solve.ascent import Settings
-from jaxem.solve.loop import Run, Watch, array_module, climb, coordinate_count, repeat, total_work
+from jaxem.solve.loop import Run, Watch, array_module, climb, coordinate_count, repeat
 from jaxem.solve.seeds import draw_seeds, features_of
-from jaxem.solve.starts import interior, jittered
+from jaxem.solve.starts import has_twins, interior, jittered
 from jaxem.solve.status import Status
 from jaxem.sweep.passes import Seeds
 from jaxem.sweep.problem import Problem
@@ -42,7 +43,7 @@ class Outcomes(NamedTuple):
     last: Params
     objective: Array
     grade: Array
-    """0 for sound, 1 for spurious, 2 for collapsed or stalled, 3 for not finite."""
+    """0 for sound, 1 for spurious, 2 for collapsed, stalled or on a saddle, 3 for not finite."""
     history: Array
 
 
@@ -50,7 +51,7 @@ def default_starts(sample: Problem) -> int:
     """Many, unless there is nothing to seed or the data cannot be subsampled and is large."""
     if not any(part.schedule.steps for part in sample.plan.parts):
         return 1 if all(update.closed_form for update in sample.plan.updates.values()) else 4
-    return int(np.clip(8 * SEARCH_WORK // total_work(sample), 4, 32))
+    return int(np.clip(8 * SEARCH_WORK // sample.work, 4, 32))
 
 
 def _cuts(problem: Problem) -> dict[Any, int]:
@@ -75,7 +76,7 @@ def subsample(problem: Problem, key: Array) -> Problem:
     return _subsample(problem, key) if _cuts(problem) else problem
 
 
-@jax.jit
+@compiled()
 def _subsample(problem: Problem, key: Array) -> Problem:
     """One random row from each of many equal stretches; of a long chain, one window from each."""
     share = 1.0
@@ -139,6 +140,7 @@ def search(
     is_whole: bool,
     key: Array,
     start: Params,
+    declared: Params,
     count: int,
     settings: Settings,
     finish: Callable[..., Run],
@@ -151,6 +153,12 @@ def search(
     closed = all(update.method != "rows" for update in sample.plan.updates.values())
     is_plain = all(update.closed_form for update in sample.plan.updates.values())
 
+    # A closed form forgets where it began, so a bad value given for one should not reach the seeds.
+    base = {
+        name: (declared if u.closed_form else start)[name]
+        for name, u in sample.plan.updates.items()
+    }
+
     def run(params: Params, steps: int, seeds: Seeds = idle) -> Run:
         limits = Settings(
             settings.accelerate, min(steps, settings.max_steps), max(settings.tol, SAME_VALUE / 100)
@@ -159,9 +167,9 @@ def search(
 
     def race(index: Any) -> Outcomes:
         seeds = Seeds(draw_seeds(sample, features, index, key), np.True_)  # type: ignore[arg-type]
-        origin = start if is_plain else jittered(sample, start, index, key)
+        origin = base if is_plain else jittered(sample, base, index, key)
         seeded = climb(
-            sample, origin, Settings(not closed, 1 if closed else 30, 0.1), 1, seeds, watch
+            sample, origin, Settings(not closed, 1 if closed else 100, 0.1), 1, seeds, watch
         ).state.point
         first = jax.tree.map(
             lambda a, b: xp.where(index == 0, a, b),
@@ -187,6 +195,11 @@ def search(
     outcomes, finished, _ = repeat(
         wanting, finish_next, (outcomes, np.zeros(count, bool), np.int32(0))
     )
+    # Identical components stay identical, at a saddle that no other start would confirm.
+    alone = (abs(outcomes.objective - outcomes.objective[0]) < SAME_VALUE).sum() == 1
+    if under_transform() or (alone and _ranking(outcomes, finished)[0] == 0):
+        on_saddle = (np.arange(count) == 0) & alone & xp.asarray(has_twins(sample, start))
+        outcomes = outcomes._replace(grade=xp.maximum(outcomes.grade, 2 * on_saddle))
     order = _ranking(outcomes, finished)
     if is_whole:
         # Replayed from its first values, so that the history is whole.

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxem.compiling import compiled
 from jaxem.program.layout import Placed, latent_axis
 from jaxem.sweep.blocks import Block, block_of
 from jaxem.sweep.plan import Part
@@ -79,7 +80,7 @@ def _features(part: Part, member: Placed, block: Block) -> Features:
     return Features(plain, plain @ directions * scale)
 
 
-@jax.jit
+@compiled()
 def features_of(problem: Problem) -> list[list[Features]]:
     return [
         [_features(part, member, block_of(problem, index, {})) for member in _seeded(part)]
@@ -144,7 +145,7 @@ def _logits(features: Features, member: Placed, sizes: Any, start: Array, key: A
     )
 
 
-@jax.jit
+@compiled()
 def draw_seeds(
     problem: Problem, features: list[list[Features]], start: Array, key: Array
 ) -> list[dict[Axis, Table]]:

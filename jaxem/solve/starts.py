@@ -9,13 +9,17 @@ import numpy as np
 from jax import Array
 
 from jaxem.arrays import float_type, is_traced
+from jaxem.compiling import compiled
 from jaxem.errors import ModelError
 from jaxem.families.discrete import SIMPLEX_SLACK
 from jaxem.mstep.coordinates import Chart, Params
+from jaxem.program.layout import latent_axis
 from jaxem.program.record import unflatten
+from jaxem.sweep.blocks import block_of
+from jaxem.sweep.passes import coefficients_of, weigh
 from jaxem.sweep.problem import Problem
 
-NUDGE = 1e-3
+NUDGE = 1e-6
 """The probability given to an outcome that a start rules out."""
 
 
@@ -84,13 +88,11 @@ def _off_boundary(chart: Chart, value: Array, floor: Array) -> Array:
         value = jnp.where(value <= low + (high - low) * floor, low + margin, value)
         return jnp.where(value >= high - (high - low) * floor, high - margin, value)
     if chart.domain == "positive":
-        return jnp.where(
-            value == 0, NUDGE * jnp.where(value.max() > 0, value.max(), 1 / NUDGE), value
-        )
+        return jnp.where(value == 0, jnp.where(value.max() > 0, NUDGE * value.max(), 1), value)
     return value
 
 
-@jax.jit
+@compiled(work=lambda *_: 0)
 def interior(problem: Problem, params: Params, from_subsample: Any) -> Params:
     """A subsample can miss a rare outcome, so its small probabilities are raised as well."""
     floor = from_subsample / problem.sample_size
@@ -100,7 +102,7 @@ def interior(problem: Problem, params: Params, from_subsample: Any) -> Params:
     }
 
 
-@jax.jit
+@compiled(work=lambda *_: 0)
 def jittered(problem: Problem, params: Params, start: Array, key: Array) -> Params:
     """Noise on numerically updated parameters, whose symmetries no seed may reach."""
     names = [
@@ -111,3 +113,20 @@ def jittered(problem: Problem, params: Params, start: Array, key: Array) -> Para
     block = problem.coordinates.only(names)
     noise = jax.random.normal(jax.random.fold_in(key, ~start), (block.size,), np.float32)
     return params | block.values(block.locate(params) + 0.01 * noise)
+
+
+@compiled()
+def has_twins(problem: Problem, params: Params) -> Array:
+    """Whether two values of some latent give the data the same densities."""
+    twins = jnp.asarray(False)
+    for index, part in enumerate(problem.plan.parts):
+        coefficients = coefficients_of(problem, part, params, False)
+        potentials, _ = weigh(part, coefficients, block_of(problem, index, params), False)
+        observed = [
+            p.table for p, t in zip(potentials, part.terms, strict=True) if t.site.role != "latent"
+        ]
+        for axis in (latent_axis(m.own) for m in part.group.members if m.site.role == "latent"):
+            marks = [table.sum_to([axis]).values for table in observed if axis in table.axes]
+            if marks:
+                twins |= (jnp.diff(jnp.sort(sum(marks))) == 0).any()
+    return twins

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxem.arrays import clean, float_type, is_array
+from jaxem.compiling import compiled
 from jaxem.errors import DataError, ModelError
 from jaxem.mstep.coordinates import Params
 from jaxem.program.padding import differs_only_in_size, row_arguments
@@ -24,7 +25,7 @@ from jaxem.tables import Table
 SAMPLE_ROWS = 4096
 
 
-@jax.jit
+@compiled()
 def _sweep_with_cells(problem: Problem, params: Params) -> tuple[Sums, Any]:
     return sweep(problem, params), [
         term.cells(problem.scope(params)) for term in problem.plan.terms

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxem.arrays import float_type
+from jaxem.compiling import compiled
 from jaxem.errors import ModelError
 from jaxem.families import gaussian
 from jaxem.mstep.coordinates import Params
@@ -73,7 +73,7 @@ def _conditional_mean(term: Term, scope: Scope) -> Table:
     return functools.reduce(lambda result, gate: keep(gate, result), gates, table(mean))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@compiled(2, 3)
 def impute(
     problem: Problem, params: Params, name: str, nodes: tuple[Node, ...], arrays: list[Any]
 ) -> Array:

@@ -83,19 +83,11 @@ def _flattened(potential: Potential, active: Array) -> Potential:
     return potential._replace(table=table)
 
 
-def work(problem: Problem, index: int) -> int:
-    """About how many numbers one pass over a part computes."""
-    part = problem.plan.parts[index]
-    shrunk = [size / part.group.sizes[a] for a, size in problem.resized if a in part.group.sizes]
-    rows = part.group.sizes[part.group.rows] if part.group.rows else 1
-    return math.ceil(part.width(False) * rows * math.prod(shrunk))
-
-
 def _is_worth_fast_form(problem: Problem, index: int) -> bool:
     part = problem.plan.parts[index]
     if any(step.chain for step in part.schedule.steps):
-        return 8 * work(problem, index) > FAST_FROM
-    return any(term.has_fast_form for term in part.terms) and work(problem, index) > FAST_FROM
+        return 8 * problem.work_in(index) > FAST_FROM
+    return any(term.has_fast_form for term in part.terms) and problem.work_in(index) > FAST_FROM
 
 
 @jax.custom_batching.custom_vmap

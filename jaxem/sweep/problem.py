@@ -1,6 +1,7 @@
 """A plan together with its data."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxem.arrays import held, is_traced
+from jaxem.compiling import compiled
 from jaxem.mstep.coordinates import Chart, Coordinates, Params
 from jaxem.program import graph
 from jaxem.program.graph import Node
@@ -40,6 +42,19 @@ class Problem:
     def sizes(self, part: int) -> dict[Axis, int]:
         own = self.plan.parts[part].group.sizes
         return own | {axis: size for axis, size in self.resized if axis in own}
+
+    def work_in(self, index: int) -> int:
+        """About how many numbers one pass over a part computes."""
+        part = self.plan.parts[index]
+        sizes = part.group.sizes
+        shrunk = math.prod(size / sizes[axis] for axis, size in self.resized if axis in sizes)
+        return math.ceil(
+            part.width(False) * (sizes[part.group.rows] if part.group.rows else 1) * shrunk
+        )
+
+    @property
+    def work(self) -> int:
+        return sum(map(self.work_in, range(len(self.plan.parts))))
 
     def scope(self, params: Params) -> Scope:
         parameters = self.plan.description.parameters
@@ -130,7 +145,7 @@ def _needed(plan: Plan) -> dict[Node, None]:
     return dict.fromkeys(node for node in nodes if node.op == "constant")
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@compiled(0, work=lambda plan, arrays, _: sum(array.size for array in arrays))
 def _prepare(plan: Plan, arrays: list[Array], real_rows: Any) -> Any:
     described = plan.description
     known = dict(zip(_needed(plan), arrays, strict=True))

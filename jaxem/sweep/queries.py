@@ -1,15 +1,14 @@
 """What a pass can tell at fixed parameters: likelihoods, posteriors and assignments."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxem.compiling import compiled
 from jaxem.errors import DataError, ModelError
 from jaxem.estep.choice import Choice
 from jaxem.families.base import is_log_zero, reported
@@ -33,8 +32,8 @@ def _total(
     return jnp.where(problem.valid, sum(parts), jnp.nan)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def evaluate(problem: Problem, params: Params, careful: bool = False) -> tuple[Array, Array]:
+@compiled(2)
+def evaluate(problem: Problem, params: Params, careful: bool) -> tuple[Array, Array]:
     """The log-likelihood and the objective. Only the careful form can be differentiated."""
     log_likelihood = reported(
         _total(problem, params, lambda _, visit: visit.log_likelihood(), careful)
@@ -44,13 +43,13 @@ def evaluate(problem: Problem, params: Params, careful: bool = False) -> tuple[A
     )
 
 
-@jax.jit
+@compiled()
 def entropy(problem: Problem, params: Params) -> Array:
     """Of the joint posterior of all latents."""
     return _total(problem, params, lambda _, v: v.log_likelihood() - v.expected(v.potentials))
 
 
-@jax.jit
+@compiled()
 def lower_bound(problem: Problem, anchor: Params, params: Params) -> Array:
     """The bound on the objective at `params` that the E-step at `anchor` builds."""
     coefficients = [coefficients_of(problem, part, params, False) for part in problem.plan.parts]
@@ -78,7 +77,7 @@ def _by_unit(problem: Problem, tables: list[Table]) -> Array:
     )
 
 
-@jax.jit
+@compiled()
 def pointwise(problem: Problem, params: Params) -> Array:
     tables = [
         traverse(problem, i, params, lambda visit: (None, visit.inference.log_likelihood))[1]
@@ -87,7 +86,7 @@ def pointwise(problem: Problem, params: Params) -> Array:
     return jnp.where(problem.valid, reported(_by_unit(problem, tables)), jnp.nan)
 
 
-@jax.jit
+@compiled()
 def unit_weights(problem: Problem) -> Array:
     return _by_unit(
         problem, [block_of(problem, i, {}).weight for i in range(len(problem.plan.parts))]
@@ -154,7 +153,7 @@ def _marginal(visit: Visit, member: Placed, valid: Array) -> Table:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@compiled(2, 3)
 def posterior(problem: Problem, params: Params, name: str, filtered: bool) -> Array:
     if filtered:
         index, members = latent_sites(problem.plan)[name]
@@ -173,7 +172,7 @@ def posterior(problem: Problem, params: Params, name: str, filtered: bool) -> Ar
     )
 
 
-@jax.jit
+@compiled()
 def assignment(problem: Problem, params: Params, key: Any) -> dict[str, Array]:
     """A joint draw of the latents; with no key, their jointly most probable values."""
 

@@ -102,6 +102,10 @@ class Term:
         """About how much rounding error the term adds to the log-likelihood."""
         return jnp.zeros(())
 
+    def blur(self, statistics: Statistics) -> Array:
+        """Rounding error that the slope shares, as in a Student's t with a vast `df`."""
+        return jnp.zeros(())
+
     def collapsed(self, cells: Cells, statistics: Statistics) -> Table | None:
         """Where a continuous density has narrowed to the rounding level of its own rows."""
         return None

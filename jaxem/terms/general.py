@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.families.base import log_zero
-from jaxem.tables import Table, combine, keep
+from jaxem.tables import Table, combine, contract, keep
 from jaxem.terms.base import Cells, Collector, I, J, Rows, Statistics, Term, epsilon
 
 DIRECTIONS_AT_ONCE = 32
@@ -50,6 +50,9 @@ class General(Term):
                 batch_size=DIRECTIONS_AT_ONCE,
             )
             statistics = {"gradient": gradient, "hessian": jnp.moveaxis(hessian, 0, -1)}
+            assert self.factor.magnitude is not None
+            size = rows.summed(keep(present, rows.table(self.factor.magnitude)))
+            statistics["magnitude"] = contract(responsibility, size, ()).values
             if x and self._can_collapse:
                 marks = {
                     "rows": keep(present, Table.of(1.0)),
@@ -70,6 +73,9 @@ class General(Term):
         moved = cells["local"] - anchor["local"]
         bend = (statistics["hessian"] * moved[..., None, :]).sum(-1)
         return (moved * (statistics["gradient"] + bend / 2)).sum()
+
+    def blur(self, statistics: Statistics) -> Array:
+        return epsilon() * statistics.get("magnitude", jnp.zeros(()))
 
     def collapsed(self, cells: Cells, statistics: Statistics) -> Table | None:
         if not self._can_collapse:

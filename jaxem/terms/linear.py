@@ -1,5 +1,7 @@
 """An exponential family whose arguments do not vary by row: two matrix products a block."""
 
+import functools
+
 import jax
 import numpy as np
 from jax import Array
@@ -18,7 +20,7 @@ class Linear(Term):
         assert self.site.family is not None
         return self.site.family
 
-    @property
+    @functools.cached_property
     def features(self) -> int:
         examples = {
             name: jax.ShapeDtypeStruct(node.shape[len(self.factor.dims) :], node.dtype)

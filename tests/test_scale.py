@@ -1,0 +1,159 @@
+"""Blocks, fast forms, batches and devices all give the answer that a plain computation gives."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy import special, stats
+
+import jaxem
+from jaxem import models
+from support import KEY, assert_params, compilations, plain_em, run
+
+RNG = np.random.default_rng(0)
+LABELS = RNG.integers(3, size=20_011)
+NOISE = RNG.normal(size=(len(LABELS), 2)) @ [[1, 0.5], [0, 1]]
+CENTRES = np.array([[0.0, 0], [4, 1], [1, 5]])
+X = CENTRES[LABELS] + NOISE
+START = {"weights": np.ones(3) / 3, "mean": CENTRES + 0.5, "cov": np.tile(np.eye(2), (3, 1, 1))}
+
+
+@pytest.mark.parametrize("separation", [1, 1e7], ids=["fast form", "careful form"])
+def test_a_blocked_step_equals_the_textbook_step(separation):
+    x, means = separation * CENTRES[LABELS] + NOISE, separation * CENTRES + 0.5
+    em = plain_em(models.gaussian_mixture, 1, START | {"mean": means})
+    joint = np.stack([stats.multivariate_normal(mean).logpdf(x) for mean in means], 1) - np.log(3)
+    shares = special.softmax(joint, 1)
+    expected = {
+        "weights": shares.mean(0),
+        "mean": shares.T @ x / shares.sum(0)[:, None],
+        "cov": np.array([np.cov(x.T, aweights=w, ddof=0) for w in shares.T]),
+    }
+    fit = em.run(KEY, x, 3)
+    assert_params(fit.params, expected, rtol=1e-8, atol=1e-8)
+    assert fit.history[0] == pytest.approx(special.logsumexp(joint, 1).sum(), rel=1e-12)
+    np.testing.assert_allclose(
+        em.at(em.init_params, x, 3).posterior("component"), shares, atol=1e-12
+    )
+
+
+def forward_backward(log_initial, log_transition, log_emission):
+    forward, backward = np.zeros((2, *log_emission.shape))
+    forward[0] = log_initial + log_emission[0]
+    for t in range(1, len(forward)):
+        forward[t] = np.logaddexp.reduce(forward[t - 1][:, None] + log_transition) + log_emission[t]
+        ahead = log_emission[-t] + backward[-t]
+        backward[-t - 1] = np.logaddexp.reduce(log_transition + ahead, 1)
+    total = np.logaddexp.reduce(forward[-1])
+    pairs = forward[:-1, :, None] + log_transition + (log_emission + backward)[1:, None]
+    return total, np.exp(forward + backward - total), np.exp(pairs - total).sum(0)
+
+
+@pytest.mark.parametrize(
+    ("transition", "rate"),
+    [
+        ([[0.9, 0.1], [0.2, 0.8]], [2.0, 6.0]),
+        ([[0.9999, 0.0001], [0.0001, 0.9999]], [3.99, 4.01]),
+        ([[0.999, 0.001], [0.0, 1.0]], [2.0, 6.0]),
+    ],
+    ids=["forgets quickly", "forgets slowly", "underflows"],
+)
+def test_a_long_chain_cut_into_pieces_equals_the_plain_recursion(transition, rate):
+    counts = np.random.default_rng(1).poisson(np.repeat([2, 6, 2, 6], 1251))[1:]
+    start = {"initial": np.array([0.5, 0.5]), "transition": np.array(transition), "rate": rate}
+    with np.errstate(divide="ignore"):
+        logs = np.log(start["initial"]), np.log(transition)
+    total, states, moves = forward_backward(*logs, stats.poisson.logpmf(counts[:, None], rate))
+    em = jaxem.EM(models.poisson_hmm)
+    fit = em.at(start, counts, 2)
+    assert fit.log_likelihood == pytest.approx(total, rel=1e-12)
+    np.testing.assert_allclose(fit.posterior("state"), states, atol=1e-8)
+    stepped = em.update(jaxem.EMState(start), counts, 2)[0].params
+    np.testing.assert_allclose(stepped["transition"], moves / moves.sum(1)[:, None], atol=1e-8)
+
+
+def test_batches_of_any_sizes_from_a_mapped_file_give_the_in_memory_answer(tmp_path):
+    np.save(tmp_path / "x.npy", X[np.argsort(LABELS)])
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+    batches = [(part, 3) for part in np.split(mapped, [7000, 7001, 7001, 9000, 14_500])]
+    em = jaxem.EM(models.gaussian_mixture, init_params=START)
+    with compilations() as names:
+        fit = em.run_batches(KEY, batches)
+    whole = em.run(KEY, X, 3)
+    assert names.count("jit(_sweep_with_cells)") == 1
+    assert_params(fit.params, whole.params, atol=1e-6)
+    assert fit.bic == pytest.approx(whole.bic, abs=1e-8)
+    steps = plain_em(models.gaussian_mixture, 5, START)
+    assert_params(steps.run_batches(KEY, batches).params, steps.run(KEY, X, 3).params, atol=1e-10)
+    with pytest.raises(jaxem.ModelError, match="with_data"):
+        fit.posterior("component")
+    with pytest.raises(jaxem.DataError, match="one-shot"):
+        em.run_batches(KEY, iter(batches))
+
+
+def test_a_batch_is_one_call_of_the_model_and_the_prior_counts_once():
+    def model(x):
+        mean = numpyro.sample("mean", dist.Normal(0, 1))
+        with numpyro.plate("rows", len(x)):
+            numpyro.sample("x", dist.Normal(mean, 1), obs=x - x.min())
+
+    fit = jaxem.EM(model).run_batches(KEY, [(np.array([1.0, 2, 6]),), (np.array([7.0, 9]),)])
+    assert fit.params["mean"] == pytest.approx((1 + 5 + 2) / (5 + 1))
+
+
+def test_the_search_on_a_subsample_does_not_lose_a_rare_category():
+    answers = (RNG.random((20_011, 5)) < np.where(LABELS[:, None], 0.8, 0.2)).astype(int)
+    answers[12_345, 0] = 2
+    fit = run(models.latent_class, answers, 2, 3)
+    assert fit.converged
+    np.testing.assert_allclose(np.sort(fit.params["weights"]), [1 / 3, 2 / 3], atol=0.02)
+
+
+WORKER = """
+import json, sys
+import jax, numpy as np
+
+folder, address, count, index = sys.argv[1:]
+if int(count) > 1:
+    jax.distributed.initialize(
+        address, int(count), int(index),
+        cluster_detection_method="deactivate", coordinator_bind_address=address,
+    )
+import jaxem
+
+mesh = jax.make_mesh((jax.device_count(),), ("rows",))
+start = dict(np.load(f"{folder}/start.npz"))
+em = jaxem.EM(jaxem.models.gaussian_mixture, init_params=start, num_starts=1, mesh=mesh)
+fit = em.run(jax.random.key(0), np.load(f"{folder}/x.npy"), 3)
+print(json.dumps({name: value.tolist() for name, value in fit.params.items()}))
+"""
+
+
+@pytest.mark.parametrize(("processes", "devices"), [(1, 3), (2, 2)])
+def test_devices_and_processes_give_the_in_memory_answer(tmp_path, processes, devices):
+    np.save(tmp_path / "x.npy", X)
+    np.savez(tmp_path / "start.npz", **START)
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    settings = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    command = [sys.executable, "-c", WORKER, tmp_path, address, str(processes)]
+    workers = [
+        subprocess.Popen([*command, str(i)], env=settings, stdout=subprocess.PIPE, text=True)
+        for i in range(processes)
+    ]
+    try:
+        outputs = [worker.communicate(timeout=240)[0] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    whole = jaxem.EM(models.gaussian_mixture, init_params=START, num_starts=1).run(KEY, X, 3)
+    for output in outputs:
+        answer = next(line for line in output.splitlines() if line.startswith("{"))
+        assert_params(json.loads(answer), whole.params, atol=1e-8)
