@@ -38,7 +38,7 @@ def history(fit: Fit, *, ax: Axes | None = None) -> Axes:
     # Declared values can start so far down that they would flatten all else.
     later = np.concatenate([own[1:], tracks[:, 1:2].ravel()])
     later = later[np.isfinite(later)]
-    if later.size and (span := own[-1] - later.min()) > 0 and ax.dataLim.height > 5 * span:
+    if later.size and (span := own[-1] - later.min()) > 0 and ax.dataLim.height > 12 * span:
         ax.set_ylim(later.min() - 0.1 * span, own[-1] + 0.1 * span)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.ticklabel_format(axis="y", useOffset=False)
