@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 
+from jaxem import linalg
 from jaxem.families.base import Arguments, Family
 
 LOG_2PI = float(np.log(2 * np.pi))
@@ -29,7 +29,7 @@ class Spread(NamedTuple):
 def gram(matrix: Array) -> Array:
     if matrix.shape[-1] == 1:
         return matrix**2
-    return jnp.matmul(matrix.mT, matrix, precision="highest")
+    return linalg.matmul(matrix.mT, matrix)
 
 
 def diagonal(matrix: Array) -> Array:
@@ -43,22 +43,15 @@ def root(arguments: Arguments) -> Array:
     if "scale_tril" in arguments:
         return jnp.tril(arguments["scale_tril"])
     if "covariance_matrix" in arguments:
-        return jnp.linalg.cholesky(arguments["covariance_matrix"])
-    flipped = jnp.linalg.cholesky(arguments["precision_matrix"][..., ::-1, ::-1])
-    return _inverse(flipped[..., ::-1, ::-1].mT)
-
-
-def _inverse(lower: Array) -> Array:
-    if lower.shape[-1] == 1:
-        return 1 / lower
-    identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
-    return solve_triangular(lower, identity, lower=True)
+        return linalg.cholesky(arguments["covariance_matrix"])
+    flipped = linalg.cholesky(arguments["precision_matrix"][..., ::-1, ::-1])
+    return linalg.invert_lower(flipped[..., ::-1, ::-1].mT)
 
 
 def spread(arguments: Arguments) -> Spread:
     lower = root(arguments)
     log_peak = -jnp.log(diagonal(lower)).sum(-1) - lower.shape[-1] * LOG_2PI / 2
-    return Spread(_inverse(lower), log_peak)
+    return Spread(1 / lower if lower.shape[-1] == 1 else linalg.invert_lower(lower), log_peak)
 
 
 def vector(arguments: Arguments, value: Array) -> Array:

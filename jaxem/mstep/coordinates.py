@@ -6,7 +6,7 @@ point at a finite distance, and a structural zero stays at 0.
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import biject_to, constraints
 
+from jaxem import linalg
 from jaxem.arrays import float_type
 from jaxem.program.sites import Domain
 
@@ -67,6 +68,8 @@ class Chart:
             )
         if self.domain == "real":
             return value
+        if self.domain == "positive_definite":
+            return replace(self, domain="cholesky").locate(linalg.cholesky(value))
         floor = 0.9 * math.log(np.finfo(float_type()).tiny)
         return jnp.nan_to_num(self._transform.inv(value), nan=jnp.nan, neginf=floor)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxem import linalg
 from jaxem.mstep.coordinates import Coordinates
 from jaxem.terms.base import epsilon
 
@@ -27,7 +28,7 @@ def spectrum(curvature: Array) -> tuple[Array, Array, Array]:
     """The eigenvalues and eigenvectors after scaling to a unit diagonal, and that scale."""
     size = abs(jnp.diagonal(curvature))
     scale = jnp.where(size > 0, lax.rsqrt(jnp.where(size > 0, size, 1)), 0)
-    values, vectors = jnp.linalg.eigh(curvature * scale * scale[:, None])
+    values, vectors = linalg.eigh(curvature * scale * scale[:, None])
     return values, vectors, scale
 
 

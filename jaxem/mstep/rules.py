@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxem import linalg
 from jaxem.arrays import float_type
 from jaxem.families import gaussian
 from jaxem.program.sites import Domain
@@ -79,7 +80,8 @@ def _mean_sums(
 def _mean_vector(pull: Array, precision: Array, _: Link, old: Array) -> Array:
     empty = precision[..., :1, :1] <= 0
     precision = jnp.where(empty, jnp.eye(old.shape[-1]), precision)
-    return old + jnp.linalg.solve(precision, pull[..., None])[..., 0]
+    root = linalg.invert_lower(linalg.cholesky(precision))
+    return old + linalg.matmul(root.mT, linalg.matmul(root, pull[..., None]))[..., 0]
 
 
 def _scatter(term: Any, cells: Cells, anchor: Cells, statistics: Statistics) -> tuple[Array, Array]:
@@ -107,7 +109,7 @@ def _covariance(scatter: Array, rows: Array, link: Link, old: Array) -> Array:
     filled = (rows > 0) & (gaussian.diagonal(scatter) > 0).all(-1)[..., None, None]
     new = _ratio(scatter + scatter.mT, 2 * rows)
     if link == "scale_tril":
-        new = jnp.linalg.cholesky(new)
+        new = linalg.cholesky(new)
     elif link == "precision_matrix":
         new = gaussian.spread({"covariance_matrix": new}).precision
     return jnp.where(filled, new, old)

@@ -17,6 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxem import linalg
+
 VARIABLES = frozenset({"param", "latent", "row", "argument"})
 """The nodes that stand for something that varies. Whatever reads none of them is data."""
 
@@ -117,6 +119,10 @@ _CALLS = {
     "closed_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "cholesky": lambda matrix, **_: linalg.cholesky(matrix),
+    "triangular_solve": linalg.triangular_solve,
+}
 _COPIES = frozenset({"device_put", "copy", "optimization_barrier"})
 
 
@@ -166,7 +172,7 @@ def _results(equation: Any, operands: list[Node], lift: Callable[[Any], Node]) -
         return [
             derive(jax.lax.select_n, operands[0], *each) for each in zip(*branches, strict=True)
         ]
-    function = functools.partial(_bind, primitive)
+    function = _STAND_INS.get(primitive.name) or functools.partial(_bind, primitive)
     return [
         node(primitive.name, out.aval.shape, out.aval.dtype, operands, function, **settings, nth=i)
         for i, out in enumerate(equation.outvars)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxem import linalg
 from jaxem.compiling import compiled
 from jaxem.program.layout import Placed, latent_axis
 from jaxem.sweep.blocks import Block, block_of
@@ -75,7 +76,7 @@ def _features(part: Part, member: Placed, block: Block) -> Features:
     plain = centred / jnp.where(spread > 0, spread, 1)
     if not 1 < plain.shape[1] <= MAX_WHITENED:
         return Features(plain, plain)
-    variances, directions = jnp.linalg.eigh(plain.T @ plain / count)
+    variances, directions = linalg.eigh(plain.T @ plain / count)
     scale = jnp.where(variances > 1e4 * np.finfo(plain.dtype).eps, lax.rsqrt(variances), 0)
     return Features(plain, plain @ directions * scale)
 
