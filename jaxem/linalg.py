@@ -1,51 +1,66 @@
-"""Matrix factorisations that are safe in large batches.
+"""Matrix factorisations that are safe and quick in batches.
 
 On a CPU, jaxlib splits a large batch of LAPACK work over XLA's threads and blocks one of them to
-wait. When as many such calls run at once as there are threads, the program hangs. These functions
-keep each call below the size that is split, under `vmap` too, and differentiate by products alone.
+wait, so the program hangs when as many such calls run at once as there are threads. LAPACK's own
+threads also spin against XLA's, which can slow a pass tenfold. So the factorisations of each pass
+are array code, and `eigh` takes a large batch in turns.
 """
 
 import functools
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-UNSPLIT_WORK = 20_000
+UNSPLIT_WORK = 10_000
 """A batch's count times its size cubed, safely under what jaxlib splits."""
 
 matmul = functools.partial(jnp.matmul, precision="highest")
 
 
-def _in_turn(factorise: Callable[[Array], Any]) -> Callable[[Array], Any]:
-    @jax.custom_batching.custom_vmap
-    def in_turn(matrices: Array) -> Any:
-        batch, size = matrices.shape[:-2], matrices.shape[-1]
-        count, most = math.prod(batch), max(1, UNSPLIT_WORK // size**3)
-        if count <= most or jax.default_backend() != "cpu":
-            return factorise(matrices)
-        results = lax.map(factorise, matrices.reshape(count, size, size), batch_size=most)
-        return jax.tree.map(lambda each: each.reshape(batch + each.shape[1:]), results)
-
-    @in_turn.def_vmap
-    def _(size: int, batched: Any, matrices: Array) -> Any:
-        results = in_turn(matrices)
-        return results, jax.tree.map(lambda _: True, results)
-
-    return in_turn
+@jax.custom_batching.custom_vmap
+def eigh(matrices: Array) -> tuple[Array, Array]:
+    size = matrices.shape[-1]
+    flat, most = matrices.reshape(-1, size, size), max(1, UNSPLIT_WORK // size**3)
+    if len(flat) <= most:
+        return tuple(jnp.linalg.eigh(matrices))
+    values, vectors = lax.map(jnp.linalg.eigh, flat, batch_size=most)
+    return values.reshape(matrices.shape[:-1]), vectors.reshape(matrices.shape)
 
 
-def _invert(lower: Array) -> Array:
-    identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
-    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+eigh.def_vmap(lambda size, batched, matrices: (eigh(matrices), (True, True)))
 
 
-eigh = _in_turn(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
-cholesky = jax.custom_jvp(_in_turn(jnp.linalg.cholesky))
-invert_lower = jax.custom_jvp(_in_turn(_invert))
+def _eliminate(rows: Array, lower: Array | None) -> Array:
+    """Forward substitution by `lower`; if None, by the Cholesky factor of `rows`, as it appears."""
+    position = jnp.arange(rows.shape[-1])[:, None]
+
+    def step(j: Any, rows: Array) -> Array:
+        row = lax.dynamic_index_in_dim(rows, j, -2)
+        column = row.mT if lower is None else lax.dynamic_index_in_dim(lower, j, -1)
+        pivot = lax.dynamic_index_in_dim(column, j, -2)
+        done = row / (jnp.sqrt(pivot) if lower is None else pivot)
+        return jnp.where(
+            position == j, done, rows - jnp.where(position > j, column / pivot * row, 0)
+        )
+
+    return lax.fori_loop(0, rows.shape[-1], step, rows)
+
+
+@jax.custom_jvp
+@jax.jit
+def cholesky(matrix: Array) -> Array:
+    """NaN from the first column at which the matrix is not positive definite."""
+    return jnp.tril(_eliminate((matrix + matrix.mT) / 2, None).mT)
+
+
+@jax.custom_jvp
+@jax.jit
+def invert_lower(lower: Array) -> Array:
+    return _eliminate(
+        jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape), lower
+    )
 
 
 @invert_lower.defjvp

@@ -1,6 +1,7 @@
 """Arrays with named axes, which broadcast by name and keep rows last, where they vectorise."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+
+from jaxem.linalg import matmul
 
 
 class Kind(IntEnum):
@@ -140,6 +143,25 @@ def contract(left: Table, right: Table, kept: Collection[Axis]) -> Table:
     is_matmul = len(axes) > max(len(left.axes), len(right.axes)) and set(axes) - set(kept)
     if not is_matmul:
         return (left * right).sum_to(kept)
-    out = tuple(axis for axis in axes if axis in kept)
-    a, b, c = ([axes.index(axis) for axis in names] for names in (left.axes, right.axes, out))
-    return Table(jnp.einsum(left.values, a, right.values, b, c, precision="highest"), out)
+    summed = [axis for axis in axes if axis not in kept]
+    shared = [axis for axis in left.axes if axis in right.axes and axis in kept]
+    # XLA sums over rows up to twice as fast with the taller table first, if it is kept there.
+    swap = axes[-1] in summed and 8 * left.values.size < right.values.size
+    tables = (right, left) if swap else (left, right)
+    free = [[axis for axis in table.axes if axis not in summed + shared] for table in tables]
+    sizes = left.sizes | right.sizes
+
+    def matrices(table: Table, *groups: list[Axis]) -> Array:
+        values = table.on([axis for group in (shared, *groups) for axis in group])
+        values = values.reshape([math.prod(sizes[a] for a in group) for group in (shared, *groups)])
+        return values if shared else values[0]
+
+    second = (
+        matrices(tables[1], free[1], summed).mT
+        if axes[-1] in summed
+        else matrices(tables[1], summed, free[1])
+    )
+    product = matmul(matrices(tables[0], free[0], summed), second)
+    product = lax.optimization_barrier(product) if swap else product
+    out = shared + free[0] + free[1]
+    return Table.of(product.reshape([sizes[axis] for axis in out]), out)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxem.estep import markov
 from jaxem.estep.choice import Choice
+from jaxem.estep.scaled import scaled
 from jaxem.estep.schedule import Schedule, Step
 from jaxem.tables import Axis, Kind, Sizes, Table, combine, keep, total, union
 
@@ -172,7 +173,7 @@ def _chain(
         outer = math.prod(sizes[axis] for axis in batch if axis.kind == Kind.LATENT)
         message, forward = markov.filtered(*arrays, outer)
     elif fast and choice.mode == "sum":
-        message, forward, trusted = markov.scaled(*arrays)
+        message, forward, trusted = scaled(*arrays)
     else:
         message, forward = markov.in_logs(*arrays, choice)
 

@@ -95,10 +95,12 @@ def _natural(arguments: Arguments) -> Array:
     return jnp.concatenate([constant[..., None], pull, products], axis=-1)
 
 
-def _products(x: Array, _: Any) -> Array:
+def _products(x: Array, present: Array) -> Array:
+    """Of a vector that is 0 where it is absent. With `present` for the 1, so is every product."""
     i, j = np.triu_indices(len(x) + 1)
-    padded = jnp.concatenate([jnp.ones_like(x[:1]), x])
-    return padded[i] * padded[j]
+    padded = jnp.concatenate([jnp.broadcast_to(present, x.shape[1:]).astype(x.dtype)[None], x])
+    flat = lax.optimization_barrier(padded.reshape(len(padded), -1))
+    return (flat[i] * flat[j]).reshape(-1, *x.shape[1:])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -145,7 +147,7 @@ FAMILIES: dict[type, Family] = {
         name="Normal",
         arguments={"loc": 0, "scale": 0},
         natural=_natural,
-        statistics=lambda x, _: jnp.stack([jnp.ones_like(x), x, x * x]),
+        statistics=_products,
         in_support=lambda x, _: jnp.ones(x.shape, bool),
         support="finite",
         expectations="rows, residuals and their squares",
@@ -155,7 +157,7 @@ FAMILIES: dict[type, Family] = {
         name="LogNormal",
         arguments={"loc": 0, "scale": 0},
         natural=_natural,
-        statistics=lambda x, _: jnp.stack([jnp.ones_like(x), x, x * x]),
+        statistics=_products,
         transform=jnp.log,
         log_base=lambda x, _: -jnp.log(x),
         in_support=lambda x, _: x > 0,

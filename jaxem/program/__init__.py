@@ -7,6 +7,7 @@ from jaxem.errors import ModelError
 from jaxem.program import graph
 from jaxem.program.checks import Check, checks_of, sample_size
 from jaxem.program.factors import Factor, factor_of
+from jaxem.program.flags import Settled, settled_conditions, with_conditions
 from jaxem.program.graph import Node
 from jaxem.program.layout import Group, lay_out
 from jaxem.program.priors import refuse_continuous_latents, split_priors
@@ -27,14 +28,13 @@ class Description:
 
 def describe_program(program: Program, constants: Constants) -> Description:
     vectors = (s for s in program.unpack()[1] if s.family and s.family.name == "MultivariateNormal")
-    return _describe(
-        program, frozenset(s.name for s in vectors if may_hold_nan(s.value, constants))
-    )
+    gappy = frozenset(s.name for s in vectors if may_hold_nan(s.value, constants))
+    return _describe(program, gappy, settled_conditions(program, constants))
 
 
 @functools.lru_cache(maxsize=64)
-def _describe(program: Program, gappy: frozenset[str]) -> Description:
-    parameters, sites = program.unpack()
+def _describe(program: Program, gappy: frozenset[str], settled: Settled) -> Description:
+    parameters, sites = with_conditions(program.unpack(), settled)
     priors, sites = split_priors(sites)
     if all(site.role == "latent" for site in sites):
         raise ModelError("The model observes nothing. Pass the data to a site as `obs=`.")

@@ -19,23 +19,27 @@ from jaxem.tables import Dims, Kind, Table, combine, total
 @dataclass(frozen=True, eq=False)
 class Check:
     site: Site
-    shape: tuple[int, ...]
-    found: Node
-    """The flat index of the first bad entry, or -1."""
-    value: Node
+    bad: Node
+    """Marks the entries that fail."""
+    values: Node
+    """What to show of one, if it has the same shape."""
     complaint: Callable[[float], str]
     error: type[ValueError] = DataError
 
-    def fail(self, found: int, value: float) -> ValueError:
-        index = site_index(self.site, np.unravel_index(found, self.shape))
-        return self.error(f"Site {self.site.name!r}, at index {index}: {self.complaint(value)}")
+    def fail(self, bad: np.ndarray, values: np.ndarray) -> ValueError:
+        first = np.unravel_index(bad.argmax(), bad.shape)
+        value = float(values[first]) if values.shape == bad.shape else np.nan
+        place = f", at index {site_index(self.site, first)}" if bad.ndim or self.site.step else ""
+        return self.error(f"Site {self.site.name!r}{place}: {self.complaint(value)}")
 
 
 def site_index(site: Site, index: Any) -> Any:
     """An index as the user counts it, with time first in a `scan`."""
     index = [int(i) for i in index]
-    if site.step:
-        index = [0, *index] if site.step == "first" else [index[0] + 1, *index[1:]]
+    if site.step == "first":
+        index = [0, *index]
+    elif site.step and index:
+        index[0] += 1
     return index[0] if len(index) == 1 else tuple(index)
 
 
@@ -47,15 +51,7 @@ def _check(
     error: type[ValueError] = DataError,
 ) -> Check:
     """`is_bad` marks entries; the first operand is the value to show."""
-    bad = graph.derive(is_bad, *operands)
-
-    def first(bad: Any, values: Any) -> tuple[Any, Any]:
-        flat = bad.ravel()
-        found = jnp.where(flat, jnp.arange(flat.size), flat.size).min()
-        shown = values.reshape(-1)[found] if values.shape == bad.shape else jnp.nan
-        return jnp.where(found < flat.size, found, -1), jnp.asarray(shown, float)
-
-    return Check(site, bad.shape, *graph.derive(first, bad, operands[0]), complaint, error)
+    return Check(site, graph.derive(is_bad, *operands), operands[0], complaint, error)
 
 
 def _active(site: Site) -> Node:

@@ -11,9 +11,9 @@ from jax import Array, lax
 from jaxem.arrays import under_transform
 from jaxem.compiling import compiled
 from jaxem.mstep.coordinates import Params
-from jaxem.solve.ascent import Settings, State, advance
+from jaxem.solve.ascent import Settings
 from jaxem.solve.information import at_optimum
-from jaxem.solve.loop import Run, Watch, array_module, climb, unwatched
+from jaxem.solve.loop import Run, Watch, array_module, climb, from_host, on_device, unwatched
 from jaxem.solve.point import assess
 from jaxem.solve.search import TRACK, default_starts, search, subsample
 from jaxem.solve.starts import interior
@@ -21,6 +21,7 @@ from jaxem.solve.status import Status
 from jaxem.sweep import queries
 from jaxem.sweep.batches import Batches
 from jaxem.sweep.blocks import shard
+from jaxem.sweep.cores import sweep_on_cores, useful_cores
 from jaxem.sweep.passes import Seeds, sweep
 from jaxem.sweep.problem import Problem
 
@@ -64,19 +65,18 @@ def _solve(
     start: Start,
     options: Options,
     watch: Watch,
-    **how: Any,
+    batches: Batches | None = None,
 ) -> Solution:
     def finish(params: Params, seeds: Seeds | None = None) -> Run:
         length = options.settings.max_steps + 1
-        return climb(
-            shared,
-            params,
-            options.settings,
-            length,
-            seeds if shared is problem else None,
-            watch,
-            **how,
-        )
+        if batches:
+            stretch = from_host(lambda _, trial: batches.sweep(trial))
+        elif useful_cores(shared) > 1 and seeds is None:
+            stretch = from_host(sweep_on_cores)
+        else:
+            stretch = on_device
+        own = seeds if shared is problem else None
+        return climb(shared, params, options.settings, length, own, watch, stretch)
 
     shared = problem if options.mesh is None else shard(problem, options.mesh)
     first, declared = (interior(problem, params, np.False_) for params in start)
@@ -130,27 +130,14 @@ def _solve_traced(problem: Problem, key: Array, start: Start, options: Options) 
     return found._replace(params=params, log_likelihood=log_likelihood, objective=objective)
 
 
-_advance = compiled(work=lambda *_: 0)(advance)
-
-
 def solve_batches(
     batches: Batches, key: Array, start: Start, options: Options, watch: Watch
 ) -> Solution:
-    def one_pass(problem: Problem, _: Any, state: State, settings: Settings, passes: Any) -> State:
-        return _advance(problem, state, batches.sweep(jax.device_get(state.trial)), settings)
-
     def sample_of() -> Problem:
         return subsample(replace(batches.sample()), key)  # a copy, never taken for the whole data
 
-    return _solve(
-        batches.bound.problem,
-        sample_of,
-        key,
-        start,
-        options._replace(mesh=None),
-        watch,
-        stretch=one_pass,
-    )
+    options = options._replace(mesh=None)
+    return _solve(batches.bound.problem, sample_of, key, start, options, watch, batches)
 
 
 @compiled()

@@ -14,7 +14,7 @@ from jaxem.compiling import compiled
 from jaxem.mstep.coordinates import Params
 from jaxem.solve.ascent import RECENT, Settings, State, advance, begin
 from jaxem.solve.status import RUNNING
-from jaxem.sweep.passes import Seeds, sweep
+from jaxem.sweep.passes import Seeds, Sums, sweep
 from jaxem.sweep.plan import Plan
 from jaxem.sweep.problem import Problem
 
@@ -52,7 +52,7 @@ class Run(NamedTuple):
 
 
 @compiled()
-def _stretch(
+def on_device(
     problem: Problem, seeds: Seeds | None, state: State, settings: Settings, passes: Any
 ) -> State:
     until = state.passes + passes
@@ -61,6 +61,18 @@ def _stretch(
         lambda state: advance(problem, state, sweep(problem, state.trial, seeds), settings),
         state,
     )
+
+
+_advance = compiled(work=lambda problem, state, *_: 100 * state.direction.size)(advance)
+
+
+def from_host(sweep_rows: Callable[[Problem, Params], Sums]) -> Callable[..., State]:
+    """In place of `on_device`, for a pass that the host puts together from parts."""
+
+    def one_pass(problem: Problem, _: Any, state: State, settings: Settings, passes: Any) -> State:
+        return _advance(problem, state, sweep_rows(problem, jax.device_get(state.trial)), settings)
+
+    return one_pass
 
 
 def coordinate_count(problem: Problem) -> int:
@@ -79,7 +91,7 @@ def climb(
     length: int,
     seeds: Seeds | None = None,
     watch: Watch = unwatched,
-    stretch: Callable[..., State] = _stretch,
+    stretch: Callable[..., State] = on_device,
 ) -> Run:
     """Iterate from `params` until the state stops. The history keeps `length` values."""
     xp = array_module()

@@ -47,7 +47,7 @@ def _columns(term: Term, member: Placed, block: Block) -> Array:
     x, present = rows.observed()
     x = keep(present, x)
     if isinstance(term, Linear) and term.site.distribution == "Categorical":
-        x = term.sufficient(rows, x, present, term.features)
+        x = term.sufficient(rows, x, present)
     seen = keep(present, x.map(lambda v: 1.0 * ~jnp.isnan(v)))
     distinct = term.axes if term.factor.kind == "statistics" else term.factor.dims
     kept = [

@@ -17,7 +17,8 @@ from jaxem.errors import DataError, ModelError
 from jaxem.mstep.coordinates import Params
 from jaxem.program.padding import differs_only_in_size, row_arguments
 from jaxem.program.read import read
-from jaxem.sweep.passes import Sums, sweep
+from jaxem.sweep.cores import sweep_on_cores
+from jaxem.sweep.passes import Sums
 from jaxem.sweep.plan import plan_for
 from jaxem.sweep.problem import Bound, Problem, bind, bind_constants
 from jaxem.tables import Table
@@ -25,11 +26,9 @@ from jaxem.tables import Table
 SAMPLE_ROWS = 4096
 
 
-@compiled()
-def _sweep_with_cells(problem: Problem, params: Params) -> tuple[Sums, Any]:
-    return sweep(problem, params), [
-        term.cells(problem.scope(params)) for term in problem.plan.terms
-    ]
+@compiled(work=lambda *_: 0)
+def _cells(problem: Problem, params: Params) -> list[Any]:
+    return [term.cells(problem.scope(params)) for term in problem.plan.terms]
 
 
 def _arrays(batch: Any) -> list[Any]:
@@ -143,7 +142,7 @@ class Batches:
     def sweep(self, params: Params) -> Sums:
         total, shared, count = None, None, 0
         for problem in self._problems():
-            sums, cells = jax.device_get(_sweep_with_cells(problem, params))
+            sums, cells = sweep_on_cores(problem, params), jax.device_get(_cells(problem, params))
             shared = cells if shared is None else shared
             _require_alike(problem, (sums.statistics, cells), ((total or sums).statistics, shared))
             total, count = jax.tree.map(np.add, total, sums) if total else sums, count + 1

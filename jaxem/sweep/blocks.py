@@ -18,8 +18,9 @@ from jaxem.sweep.problem import Problem
 from jaxem.tables import Table
 from jaxem.terms.scope import Scope
 
-BLOCK = {"cpu": (2**20, 4096)}
-"""By device, the most numbers and the most rows in a block."""
+BLOCK = 2**20, 4096
+"""The most numbers and the most rows in a block."""
+CHAIN_BLOCK = 2**22, 128
 ACCELERATOR_BLOCK = 2**27, 2**22
 
 
@@ -67,13 +68,17 @@ def fold(
     if problem.mesh is not None:
         return _across_devices(problem, index, params, body, width), None
     count = problem.sizes(index)[rows]
-    numbers, most = BLOCK.get(jax.default_backend(), ACCELERATOR_BLOCK)
+    numbers, most = CHAIN_BLOCK if any(step.chain for step in part.schedule.steps) else BLOCK
+    if jax.default_backend() != "cpu":
+        numbers, most = ACCELERATOR_BLOCK
     blocks = -(-count // int(np.clip(numbers // width, 2, most)))
+    blocks += -blocks % problem.shares
     if blocks == 1:
         return body(block_of(problem, index, params, extras))
     size = -(-count // blocks)
     size = min(size + -size % 16, count) if size > 64 else size
-    blocks = -(-count // size)
+    blocks = -(-count // size // problem.shares)
+    first = 0 if problem.share is None else problem.share * blocks
 
     @jax.jit
     @jax.checkpoint
@@ -105,7 +110,7 @@ def fold(
         jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), sums),
         jax.tree.map(lambda a: jnp.zeros((*a.shape[:-1], count), a.dtype), tables),
     )
-    return lax.scan(lambda carry, i: (add(i, carry), None), empty, jnp.arange(blocks))[0]
+    return lax.scan(lambda carry, i: (add(i, carry), None), empty, first + jnp.arange(blocks))[0]
 
 
 def _on_tables(function: Callable[[Table], Table], tree: Any) -> Any:

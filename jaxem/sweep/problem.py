@@ -38,6 +38,9 @@ class Problem:
     sample_size: Array
     valid: Array
     """Whether the data passed its checks, which cannot raise under a caller's transformation."""
+    shares: int = field(default=1, metadata={"static": True})
+    share: Any = None
+    """Which of that many equal runs of blocks a pass is to sweep."""
 
     def sizes(self, part: int) -> dict[Axis, int]:
         own = self.plan.parts[part].group.sizes
@@ -111,13 +114,10 @@ def bind_constants(plan: Plan, constants: Constants, real_rows: int = 2**31 - 1)
     """Any rows past `real_rows` are padding, and are left out of the sample size."""
     constants = {node: held(value) for node, value in constants.items() if node in _needed(plan)}
     prepared = _prepare(plan, [constants[node] for node in _needed(plan)], real_rows)
-    computed, declared, allowed, findings, sample_size, valid = prepared
-    if not is_traced(findings):
-        for check, (found, value) in zip(
-            plan.description.checks, zip(*map(np.asarray, findings), strict=True), strict=True
-        ):
-            if found >= 0:
-                raise check.fail(int(found), float(value))
+    computed, declared, allowed, failures, sample_size, valid = prepared
+    if not is_traced(valid) and not valid:
+        check = plan.description.checks[np.asarray(failures).argmax()]
+        raise check.fail(*jax.device_get(graph.evaluate((check.bad, check.values), constants)))
     data = [
         constants.get(_source(node), value)
         for node, value in zip(plan.inputs, computed, strict=True)
@@ -140,7 +140,7 @@ def _needed(plan: Plan) -> dict[Node, None]:
         described.priors,
         list(described.parameters.values()),
     )
-    checks = [(check.found, check.value) for check in described.checks]
+    checks = [(check.bad, check.values) for check in described.checks]
     nodes = graph.walk((sites, plan.inputs, checks, described.sample_sizes))
     return dict.fromkeys(node for node in nodes if node.op == "constant")
 
@@ -155,18 +155,13 @@ def _prepare(plan: Plan, arrays: list[Array], real_rows: Any) -> Any:
         declared[name] = known[parameter.value] = graph.evaluate(parameter.declared, known)
     # Arrays that are used as they came are not returned, which would copy them.
     sources = [None if _source(node) in known else _source(node) for node in plan.inputs]
-    roots = (
-        sources,
-        [c.found for c in described.checks],
-        [c.value for c in described.checks],
-        described.sample_sizes,
-    )
-    computed, found, values, sizes = graph.evaluate(roots, known)
+    roots = sources, [check.bad for check in described.checks], described.sample_sizes
+    computed, bad, sizes = graph.evaluate(roots, known)
     allowed = {
         name: declared[name] != 0
         for name, p in described.parameters.items()
         if p.domain == "simplex"
     }
-    findings = jnp.array(found, int), jnp.array(values, float)
+    failures = jnp.array([marks.any() for marks in bad], bool)
     sample_size = sum(jnp.where(jnp.arange(len(size)) < real_rows, size, 0).sum() for size in sizes)
-    return computed, declared, allowed, findings, sample_size, (findings[0] < 0).all()
+    return computed, declared, allowed, failures, sample_size, ~failures.any()

@@ -52,6 +52,7 @@ class Term:
         inner = [sizes[axis] for axis in factor.dims if axis and axis.kind != Kind.ROWS]
         self.elements = math.prod(inner)
         """How many of the site's elements one row holds."""
+        self.steps = math.prod(sizes[axis] for axis in factor.sliced if axis.kind == Kind.TIME)
         self.states = math.prod(sizes[axis] for axis in self.latents)
 
     def _cell_dims(self, name: str) -> Dims:

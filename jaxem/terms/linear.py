@@ -1,6 +1,7 @@
 """An exponential family whose arguments do not vary by row: two matrix products a block."""
 
 import functools
+from typing import Any
 
 import jax
 import numpy as np
@@ -36,30 +37,27 @@ class Linear(Term):
     def coefficients(self, cells: Cells, fast: bool) -> Cells:
         return {"natural": self.family.natural(cells)}
 
-    def sufficient(self, rows: Rows, x: Table, present: Table | None, count: int) -> Table:
+    def sufficient(self, rows: Rows, x: Table, present: Table | None) -> Table:
         """T(x), and zero wherever the site is absent."""
         trials = rows.table(self.factor.trials) if self.factor.trials else None
         axes = tuple(axis for axis in union(x, trials or x) if axis != I)
         values = x.on((I, *axes) if self.family.event_ndim else axes)
-        fixed = count
+        fixed: Any = self.features
         if trials:
             values, fixed = values + 0 * trials.on(axes), trials.on(axes)
         return keep(present, Table.of(self.family.statistics(values, fixed), (F, *axes)))
 
     def weigh(self, coefficients: Cells, rows: Rows, fast: bool) -> tuple[Table, Collector]:
         x, present = rows.observed()
-        return self.weigh_linearly(coefficients["natural"], rows, x, present)
+        # Any value in the support will do where the site is absent, to keep NaN from a slope.
+        x = keep(present, x, 0.5) if self.site.continuous else x
+        return self.weigh_linearly(coefficients["natural"], rows, self.sufficient(rows, x, present))
 
     def weigh_linearly(
-        self, natural: Array, rows: Rows, x: Table, present: Table | None
+        self, natural: Array, rows: Rows, features: Table
     ) -> tuple[Table, Collector]:
-        count = natural.shape[-1]
-        features = self.sufficient(
-            rows, keep(present, x, 0.5) if self.site.continuous else x, present, count
-        )
-
         def collect(responsibility: Table) -> Statistics:
-            return {"sums": rows.collect(responsibility, features, f=count)}
+            return {"sums": rows.collect(responsibility, features, f=self.features)}
 
         return contract(rows.lift(natural, F), features, self.kept), collect
 

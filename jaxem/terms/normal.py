@@ -18,7 +18,7 @@ from jaxem.families import gaussian
 from jaxem.families.gaussian import diagonal
 from jaxem.program import graph
 from jaxem.tables import Kind, Table, contract, keep, union
-from jaxem.terms.base import Cells, Collector, I, J, P, Q, Rows, Statistics, epsilon
+from jaxem.terms.base import Cells, Collector, F, I, J, P, Q, Rows, Statistics, epsilon
 from jaxem.terms.linear import Linear
 
 _einsum = functools.partial(jnp.einsum, precision="highest")
@@ -83,7 +83,14 @@ class Normal(Linear):
         if fast and self.has_fast_form:
             # A partly missing row puts NaN in the sums, and so sends the pass to the careful form.
             centred = x - Table.of(coefficients["centre"], self.axes + event)
-            return self.weigh_linearly(coefficients["natural"], rows, centred, present)
+            centred = keep(present, centred)
+            axes = tuple(axis for axis in centred.axes if axis != I)
+            products = self.family.statistics(
+                centred.on((I, *axes)), present.on(axes) if present else 1
+            )
+            return self.weigh_linearly(
+                coefficients["natural"], rows, Table.of(products, (F, *axes))
+            )
         if self.factor.row is None:
             mean = rows.lift(coefficients["loc"], *event)
         else:
