@@ -30,6 +30,11 @@ class Precise(np.ndarray):
         return repr(self.view(np.ndarray))
 
 
+def indexable(value: Any) -> Any:
+    """A value that a latent can index, if it is an array."""
+    return value.view(Precise) if isinstance(value, np.ndarray) else value
+
+
 def is_traced(tree: Any) -> bool:
     """Whether any leaf is a tracer."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
@@ -84,7 +89,7 @@ def held(array: Any) -> Any:
 
 
 def clean(tree: Any) -> Any:
-    """Turn lists and data frames into arrays, and widen narrow numbers. Nothing is changed in place."""
+    """Turn lists and data frames into arrays, and widen narrow numbers, changing nothing given."""
     return jax.tree.map(_clean_leaf, tree, is_leaf=_is_table)
 
 
@@ -98,16 +103,16 @@ def _is_table(value: Any) -> bool:
 
 def _clean_leaf(leaf: Any) -> Any:
     if isinstance(leaf, np.ma.MaskedArray):
-        leaf = leaf.astype(float).filled(np.nan) if np.ma.is_masked(leaf) else leaf.data
+        leaf = np.ma.filled(leaf.astype(float), np.nan) if np.ma.is_masked(leaf) else leaf.data
     elif isinstance(leaf, list) or hasattr(leaf, "to_numpy"):
         leaf = _numbers(leaf)
     elif isinstance(leaf, np.ndarray) and leaf.dtype == object:
         leaf = _numbers(leaf.tolist())
     if not is_array(leaf):
         return leaf
-    for kind, wide in ((jnp.floating, np.float64), (jnp.integer, np.int64)):
+    for kind, widest in ((jnp.floating, np.float64), (jnp.integer, np.int64)):
         if jnp.issubdtype(leaf.dtype, kind):
-            wide = jax.dtypes.canonicalize_dtype(wide)
+            wide = jax.dtypes.canonicalize_dtype(widest)
             if isinstance(leaf, jax.Array) and (leaf.dtype == wide or is_traced(leaf)):
                 return leaf.astype(wide)
             # A fresh view, since JAX remembers the precision at which it last saw an array.
@@ -127,7 +132,7 @@ def _numbers(table: Any) -> Any:
     else:
         values = np.asarray(table.to_numpy())
         if values.dtype == object and hasattr(table, "isna"):
-            values = np.where(np.asarray(table.isna()), None, values)
+            values = np.where(np.asarray(table.isna()), np.array(None), values)
     if values.dtype != object:
         return values
     for index, cell in np.ndenumerate(values):

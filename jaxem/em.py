@@ -87,7 +87,7 @@ class EM:
             problem, declared, _ = call.bound()
             start = driver.Start(given_values(problem, declared, self.init_params or {}), declared)
             solution = driver.solve(problem, _checked(key), start, self.options, watch)
-            message = self._report(problem, solution)
+            message = self._report(problem, solution, key)
         return Fit.of(self, call, problem, solution, message)
 
     def run_batches(self, key: jax.Array, batches: Iterable[tuple[Any, ...]]) -> Fit:
@@ -101,7 +101,7 @@ class EM:
             problem, declared, _ = source.bound
             start = driver.Start(given_values(problem, declared, self.init_params or {}), declared)
             solution = driver.solve_batches(source, _checked(key), start, self.options, watch)
-            message = self._report(problem, solution)
+            message = self._report(problem, solution, key)
         return Fit.of(self, Call(self.model, [], None, source.bound), problem, solution, message)
 
     def at(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Fit:
@@ -149,13 +149,17 @@ class EM:
 
             yield watch
 
-    def _report(self, problem: Problem, solution: driver.Solution) -> str | None:
+    def _report(self, problem: Problem, solution: driver.Solution, key: jax.Array) -> str | None:
         if under_transform():
             return None
         status, trial = Status(int(solution.status)), jax.device_get(solution.last_trial)
         if status == Status.NOT_FINITE and int(solution.num_steps) == 0:
             diagnosis.require_possible(problem, trial, "at the starting values")
         message = diagnosis.reason(problem, trial, status)
+        alone = status == Status.CONVERGED and self.num_starts == 1
+        if alone and diagnosis.is_on_saddle(problem, solution.params, key):
+            message = diagnosis.SADDLE
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
         if status != Status.CONVERGED and (self.tol > 0 or status != Status.OUT_OF_STEPS):
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         return message

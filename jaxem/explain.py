@@ -122,6 +122,7 @@ def _update(name: str, update: Update) -> Iterator[str]:
             if update.prior
             else ""
         )
-        yield f"{name!r}: closed form = {RULES[use.quantity].formula}{form}. Why: {update.reason}.{prior}"
+        formula = RULES[use.quantity].formula + form
+        yield f"{name!r}: closed form = {formula}. Why: {update.reason}.{prior}"
     else:
-        yield f"{name!r}: {_NUMERICAL[update.method]}. It is no simple ratio because {update.reason}."
+        yield f"{name!r}: {_NUMERICAL[update.method]}. No ratio gives it, as {update.reason}."

@@ -170,7 +170,7 @@ class Fit:
     def with_data(self, /, *args: Any, **kwargs: Any) -> "Fit":
         """The same parameters on other data."""
         moved = Fit.at(self.em, self.params, args, kwargs)
-        return replace(moved, _code=self._code, _message=self._message)
+        return replace(moved, _code=self._code)
 
     def refit(self, weights: Any) -> "Fit":
         """Fit again from these parameters, with new `unit_weights`. The result holds no data."""
@@ -230,7 +230,7 @@ class Fit:
         with precision(self.em.dtype):
             problem, _, constants = self._call.bound()
             missing = missing_counts(problem.plan, constants)
-        print(summary(self, self.standard_errors(), missing))
+        print(summary(self, self.standard_errors() if self.num_steps else None, missing))
 
     def __repr__(self) -> str:
         return (

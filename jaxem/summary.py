@@ -28,14 +28,17 @@ def summary(fit: Any, errors: dict[str, Any] | None, missing: dict[str, int]) ->
         )
     reached, sound = np.asarray(fit.starts.objective), np.asarray(fit.starts.sound)
     reached = reached[sound] if sound.any() else reached
+    agreeing = (reached >= reached.max() - SAME_VALUE).sum()
     facts = {
         "status": f"{fit.status}, after {fit.num_steps} steps ({fit.num_passes} passes)",
         "log-likelihood": f"{float(fit.log_likelihood):.6f}",
         "free parameters": fit.num_params,
         "AIC, BIC": f"{float(fit.aic):.3f}, {float(fit.bic):.3f}",
-        "starts": f"{(reached >= reached.max() - SAME_VALUE).sum()} of {len(sound)} reached the best value",
+        "starts": f"{agreeing} of {len(sound)} reached the best value",
         "missing entries": ", ".join(f"{n} in {site}" for site, n in missing.items() if n)
         or "none",
     }
+    if not fit.num_steps:
+        facts = {name: fact for name, fact in facts.items() if name not in ("status", "starts")}
     lines += ["", *(f"{name:<16} {value}" for name, value in facts.items())]
-    return "\n".join(lines if fit.converged else [*lines, fit.message])
+    return "\n".join(lines if fit.converged and fit.num_steps else [*lines, fit.message])

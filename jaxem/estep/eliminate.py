@@ -100,7 +100,7 @@ def infer(
     consumed = {j for step in schedule.steps for j in step.inputs}
     roots = [j for j in range(len(tables)) if j not in consumed]
     shares = {j: tables[j].share(weight) for j in roots}
-    marginals = {}
+    marginals: dict[Axis, Table] = {}
     for i, step in reversed(list(enumerate(schedule.steps))):
         down, axes = ways_down[i]
         parts, posterior = down(plates.down(shares[len(potentials) + i], axes))

@@ -129,7 +129,7 @@ class Prober:
         ]
 
     def __call__(self, constants: Constants) -> tuple[Selection | None, ...]:
-        """An argument that reads a caller's tracer cannot be evaluated, and counts as no selection."""
+        """An argument that reads a caller's tracer cannot be evaluated, and gets None."""
         arrays = {
             a: [constants[node] for node in a.constants]
             for a in self._probed

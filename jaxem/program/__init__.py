@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from jaxem.errors import ModelError
 from jaxem.program import graph
-from jaxem.program.checks import Check, checks_of, sample_size
+from jaxem.program.checks import Check
+from jaxem.program.covariates import with_safe_covariates
 from jaxem.program.factors import Factor, factor_of
 from jaxem.program.flags import Settled, settled_conditions, with_conditions
 from jaxem.program.graph import Node
@@ -13,6 +14,7 @@ from jaxem.program.layout import Group, lay_out
 from jaxem.program.priors import refuse_continuous_latents, split_priors
 from jaxem.program.read import Constants, Program, may_hold_nan
 from jaxem.program.sites import Parameter, Site
+from jaxem.program.units import checks_of, sample_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +54,8 @@ def _describe(program: Program, gappy: frozenset[str], settled: Settled) -> Desc
     groups = lay_out(sites)
     refuse_continuous_latents(priors, parameters, groups)
     factors = [
-        [factor_of(m, group, m.site.name in gappy) for m in group.members] for group in groups
+        [with_safe_covariates(factor_of(m, group, m.site.name in gappy)) for m in group.members]
+        for group in groups
     ]
     return Description(
         parameters={parameter.name: parameter for parameter in parameters},

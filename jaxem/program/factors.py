@@ -18,7 +18,6 @@ from jaxem.families import gaussian
 from jaxem.families.base import log_zero
 from jaxem.program import graph
 from jaxem.program.algebra import affine, magnitude
-from jaxem.program.alignment import arrivals
 from jaxem.program.graph import Node
 from jaxem.program.layout import Group, Placed, latent_axis
 from jaxem.program.rows import one_row
@@ -157,8 +156,7 @@ def factor_of(placed: Placed, group: Group, gaps: bool) -> Factor:
     options = [_build(placed, group, _slice(whole, dims, usual), usual, gaps)]
     if options[0].kind != "statistics" and usual != named and site.family:
         options.append(_build(placed, group, _slice(whole, dims, named), named, gaps))
-    factor = next((each for each in options if each.kind == "statistics"), options[0])
-    return _with_safe_covariates(factor)
+    return next((each for each in options if each.kind == "statistics"), options[0])
 
 
 def _build(
@@ -217,7 +215,7 @@ def _regression(
     outputs = math.prod(mean.shape[len(factor.dims) :])
     if affine(mean, [local]) is None or outputs * local.size > MAX_DESIGN:
         return None
-    others = [node for node in graph.frontier(mean, lambda n: local not in n.reads)]
+    others = graph.frontier(mean, lambda node: local not in node.reads)
 
     def jacobian(*values: Any) -> Any:
         known = dict(zip(others, values, strict=True))
@@ -291,52 +289,3 @@ def _keys(tree: Any, limit: int, flags: bool) -> dict[Node, int]:
         if math.prod(keys.values()) * bounds[node] <= limit:
             keys[node] = bounds[node]
     return keys
-
-
-def covariates(factor: Factor) -> list[Node]:
-    """The row data that a site's distribution reads."""
-    own = graph.variables((factor.x, factor.mask), "row") if factor.site.family else []
-    found = graph.variables((factor.row, factor.trials, list(factor.keys)), "row")
-    return [node for node in found if node not in own or node in graph.variables(factor.trials)]
-
-
-def in_use(factor: Factor, covariate: Node) -> Node | None:
-    """Which entries of a covariate, on all rows, some present element of the site reads."""
-    site = factor.site
-    missing = missing_in(site)
-    seen = [graph.derive(jnp.logical_not, missing)] if missing and not missing.reads else []
-    present = all_of([mask for mask in site.masks if not mask.reads] + seen)
-    if present is None:
-        return None
-    place = {factor.dims.index(axis): dim for axis, dim in covariate.settings["along"]}
-    readers = [node for node in (factor.row, factor.trials) if node and covariate in node.reads]
-    for dim in range(len(factor.dims)):
-        reached = {d for node in readers for v, d in arrivals(node, dim) if v is covariate}
-        if len(reached) == 1 and None not in reached:
-            place[dim] = reached.pop()
-    return graph.derive(lambda mask: moved(mask, place, len(covariate.shape)), present)
-
-
-def moved(mask: Any, place: dict[int, int], ndim: int) -> Any:
-    """Send some dimensions of a mask to new places, and take `any` over the others."""
-    mask = mask.any(tuple(dim for dim in range(mask.ndim) if dim not in place))
-    mask = mask.reshape(mask.shape + (1,) * (ndim - mask.ndim))
-    return jnp.moveaxis(mask, range(len(place)), [place[dim] for dim in sorted(place)])
-
-
-def _with_safe_covariates(factor: Factor) -> Factor:
-    """Fill unused entries with used ones, so that padding cannot put a NaN in a derivative."""
-
-    def fill(values: Any, used: Any) -> Any:
-        along = tuple(dim for dim, size in enumerate(used.shape) if size > 1)
-        largest = jnp.where(used, values, -jnp.inf).max(along, keepdims=True)
-        return jnp.where(used, values, jnp.where(jnp.isfinite(largest), largest, 1))
-
-    filled = {}
-    for covariate in covariates(factor):
-        used = in_use(factor, covariate) if jnp.issubdtype(covariate.dtype, jnp.floating) else None
-        if used is not None:
-            data = graph.derive(fill, covariate.inputs[0], used)
-            filled[covariate] = graph.alter(covariate, [data], covariate.shape)
-    parts = {name: getattr(factor, name) for name in ("row", "design", "trials", "magnitude")}
-    return replace(factor, **graph.substitute(parts, filled))

@@ -137,7 +137,8 @@ def from_jaxpr(
     def read(atom: Any) -> Node:
         if not isinstance(atom, core.Literal):
             return nodes[atom]
-        return lift(atom.val) if atom.aval.shape else literal(np.asarray(atom.val, atom.aval.dtype))
+        kind: Any = atom.aval
+        return lift(atom.val) if kind.shape else literal(np.asarray(atom.val, kind.dtype))
 
     for equation in _needed(jaxpr):
         operands = [read(atom) for atom in equation.invars]

@@ -77,9 +77,9 @@ def _alias_long_format(sites: list[Site]) -> list[Site]:
             continue
         latent, index = node.inputs
         picks = list(node.settings["dimension_numbers"].start_index_map)
-        if picks == _wide(latent.shape) and len(picks) == 1 and node.size == index.size > 1:
-            if len(_wide(node.shape)) == 1 and not latent.settings["scan"]:
-                aliases[node] = graph.alter(latent, (), node.shape, index=index)
+        one_each = picks == _wide(latent.shape) and len(picks) == 1 and node.size == index.size
+        if one_each and len(_wide(node.shape)) == 1 and not latent.settings["scan"]:
+            aliases[node] = graph.alter(latent, (), node.shape, index=index)
     return graph.substitute(sites, aliases)
 
 
@@ -235,7 +235,11 @@ def lay_out(sites: list[Site]) -> list[Group]:
         sizes = {axis[a]: size[a] for a in used}
         sizes |= {latent_axis(z): z.settings["size"] for each in placed for z in each.latents}
         group = Group(
-            placed, axis.get(root), frozenset(), tuple(sorted(links, key=lambda l: l.child)), sizes
+            placed,
+            axis.get(root),
+            frozenset(),
+            tuple(sorted(links, key=lambda link: link.child)),
+            sizes,
         )
         groups.append(replace(group, units=_units(group)))
     return groups

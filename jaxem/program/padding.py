@@ -23,7 +23,8 @@ def row_arguments(description: Description, count: int) -> dict[int, int]:
     pending += [
         (node, None) for node in jax.tree.leaves((description.priors, description.parameters))
     ]
-    seen, dims = set(), {}
+    seen = set()
+    dims: dict[int, int | None] = {}
     while pending:
         node, dim = pending.pop()
         dim = None if dim is None or node.shape[dim] == 1 else dim

@@ -97,14 +97,14 @@ def _is_by_row(prior: Site, groups: list[Group]) -> bool:
                 v is prior.value and d is not None for n in readers for v, d in arrivals(n, dim)
             ):
                 return True
-            if axis.kind == Kind.TIME and site.shape[dim] + 1 in prior.shape[:1]:
-                if any(_is_later_steps(node, prior.value) for node in graph.walk(readers)):
-                    return True
+            if axis.kind == Kind.TIME and _is_scanned(prior.value, site.shape[dim] + 1, readers):
+                return True
     return False
 
 
-def _is_later_steps(node: Node, series: Node) -> bool:
-    return node.op == "slice" and node.shape[0] == series.shape[0] - 1 and series in node.reads
+def _is_scanned(series: Node, length: int, readers: list[Node]) -> bool:
+    cuts = (node for node in graph.walk(readers) if node.op == "slice" and series in node.reads)
+    return series.shape[:1] == (length,) and any(cut.shape[0] == length - 1 for cut in cuts)
 
 
 def _is_rescaled(effect: Parameter, likelihood: object) -> bool:

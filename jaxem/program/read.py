@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxem.arrays import Precise, is_array, is_traced
+from jaxem.arrays import indexable, is_array, is_traced
 from jaxem.errors import DataError, ModelError
 from jaxem.program import graph
 from jaxem.program.chains import ChainRecorder
@@ -86,7 +86,7 @@ def _trace(
 
         def run(anchor: Any, *inputs: Any) -> tuple[list[Parameter], list[Site]]:
             supply = iter(inputs)
-            filled = [next(supply) if is_input(leaf) else _indexable(leaf) for leaf in leaves]
+            filled = [next(supply) if is_input(leaf) else _concrete(leaf) for leaf in leaves]
             args, kwargs = jax.tree.unflatten(structure, filled)
             recorder = ChainRecorder(anchor, labels)
             with recorder, jax.ensure_compile_time_eval() if concrete else nullcontext():
@@ -122,8 +122,8 @@ def _trace(
         raise _explained(error, leaves) from error
 
 
-def _indexable(leaf: Any) -> Any:
-    return np.asarray(leaf).view(Precise) if is_array(leaf) else leaf
+def _concrete(leaf: Any) -> Any:
+    return indexable(np.asarray(leaf)) if is_array(leaf) else leaf
 
 
 def _place(error: Exception) -> str:

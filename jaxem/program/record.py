@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
-from jaxem.arrays import float_type
+from jaxem.arrays import float_type, indexable
 from jaxem.errors import ModelError
 from jaxem.families import family_of
 from jaxem.program import describe
@@ -44,8 +44,10 @@ class Recorder(Messenger):
         kind = msg["type"]
         if kind == "param" and msg["value"] is None:
             msg["value"] = self._param(msg)
+        elif kind == "param":
+            msg["value"] = jax.tree.map(indexable, msg["value"])
         elif kind == "sample":
-            msg["value"] = self._sample(msg)
+            msg["value"] = indexable(self._sample(msg))
         elif kind == "deterministic":
             msg["value"] = self._returned.get(msg["name"], msg["value"])
         elif kind == "prng_key" and msg["kwargs"]["rng_key"] is None:

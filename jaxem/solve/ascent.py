@@ -57,26 +57,29 @@ class State(NamedTuple):
 
 def begin(size: int, params: Params) -> State:
     """NumPy constants, since each eager JAX call would compile."""
-    real, count = float_type(), np.int32
-    vector, number, no = np.zeros(size, real), np.zeros((), real), np.False_
-    worst = np.array(-np.inf, real)
+
+    def filled(value: Any, *shape: int, dtype: Any = None) -> Any:
+        return np.full(shape, value, dtype or float_type())
+
+    vector, zero, worst, one = filled(0, size), filled(0), filled(-np.inf), filled(1)
+    no, none = filled(False, dtype=bool), filled(0, dtype=np.int32)
     return State(
         point=Point(
-            params, params, vector, vector, vector, vector > 0, worst, worst, number, number, no, no
-        ),  # type: ignore[arg-type]
+            params, params, vector, vector, vector, vector > 0, worst, worst, zero, zero, no, no
+        ),
         trial=params,
-        memory=np.zeros((MEMORY, 3, size), real),
+        memory=filled(0, MEMORY, 3, size),
         strides=vector,
         direction=vector,
         leaping=no,
-        fraction=np.ones((), real),
-        stretch=np.ones((), real),
-        calm=count(0),
-        revivals=count(0),
-        steps=count(-1),
-        passes=count(0),
-        status=count(RUNNING),
-        recent=np.zeros(RECENT, real),
+        fraction=one,
+        stretch=one,
+        calm=none,
+        revivals=none,
+        steps=filled(-1, dtype=np.int32),
+        passes=none,
+        status=filled(RUNNING, dtype=np.int32),
+        recent=filled(0, RECENT),
     )
 
 
@@ -221,7 +224,7 @@ def _trial(
     direction: Array,
     fraction: Array,
 ) -> Params:
-    """A leap, or EM's step. Only a step taken on the rows can overshoot, so only it is shortened."""
+    """A leap, or EM's step. Only a step on the rows can overshoot, so only it is shortened."""
     moved = coordinates.values(point.x + fraction * jnp.where(leaping, direction, point.step))
     return point.proposal | {
         name: jnp.where(leaping | by_rows[name], value, point.proposal[name])

@@ -9,6 +9,8 @@ from jaxem.mstep.coordinates import Params
 from jaxem.program import graph
 from jaxem.program.layout import latent_axis
 from jaxem.solve.point import collapses, expectation
+from jaxem.solve.search import subsample
+from jaxem.solve.starts import has_twins
 from jaxem.solve.status import Status
 from jaxem.sweep import queries
 from jaxem.sweep.passes import sweep
@@ -31,7 +33,7 @@ REASONS = {
 @compiled()
 def _inspect(
     problem: Problem, params: Params
-) -> tuple[list[Table | None], list[bool], list[jax.Array]]:
+) -> tuple[list[Table | None], list[jax.Array], list[jax.Array]]:
     q = expectation(problem, params, sweep(problem, params))
     collapsed = collapses(q)
     broken = [
@@ -40,6 +42,25 @@ def _inspect(
     ]
     priors = graph.evaluate([prior.log_prob for prior in q.priors], problem.scope(params).known)
     return [collapsed.get(term) for term in problem.plan.terms], broken, priors
+
+
+SADDLE = (
+    "Two components started identical and stayed so, which is a saddle and no maximum. Give them "
+    "different starting values, or leave `num_starts` at its default."
+)
+
+
+def is_on_saddle(problem: Problem, params: Params, key: jax.Array) -> bool:
+    """Whether two components are identical, as they stay from a symmetric start."""
+
+    def repeats(value: np.ndarray) -> bool:
+        """A quick sign of twins, which spares most fits the real test."""
+        slices = (np.moveaxis(value, dim, 0).reshape(n, -1) for dim, n in enumerate(value.shape))
+        marks = (np.sort(each @ np.cos(np.arange(each.shape[1]))) for each in slices)
+        return any(np.isclose(each[1:], each[:-1], 1e-9, 0).any() for each in marks)
+
+    params = jax.device_get(params)
+    return any(map(repeats, params.values())) and bool(has_twins(subsample(problem, key), params))
 
 
 def require_possible(problem: Problem, params: Params, when: str) -> None:

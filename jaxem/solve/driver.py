@@ -43,7 +43,7 @@ class Starts(NamedTuple):
     history: Array
     """The objective over each start's first steps, its last value repeated."""
     objective: Array
-    sound: Array
+    sound: Any
 
 
 class Solution(NamedTuple):
@@ -51,10 +51,10 @@ class Solution(NamedTuple):
     log_likelihood: Array
     objective: Array
     history: Array
-    num_steps: Array
-    num_passes: Array
+    num_steps: Any
+    num_passes: Any
     starts: Starts
-    status: Array
+    status: Any
     last_trial: Params
 
 
@@ -102,9 +102,16 @@ def standing(problem: Problem, params: Params) -> Solution:
     """The solution that takes no step."""
     log_likelihood, objective = queries.evaluate(problem, params, under_transform())
     history = array_module().asarray(objective)[None]
-    counts = np.int32(0), np.int32(1), Starts(history[None], history, np.ones(1, bool))
     return Solution(
-        params, log_likelihood, objective, history, *counts, np.int32(Status.OUT_OF_STEPS), params
+        params=params,
+        log_likelihood=log_likelihood,
+        objective=objective,
+        history=history,
+        num_steps=np.int32(0),
+        num_passes=np.int32(1),
+        starts=Starts(history[None], history, np.ones(1, bool)),
+        status=np.int32(Status.OUT_OF_STEPS),
+        last_trial=params,
     )
 
 

@@ -3,6 +3,7 @@
 On large data the race runs on a subsample, and only its winner sees every row.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -76,6 +77,10 @@ def subsample(problem: Problem, key: Array) -> Problem:
     return _subsample(problem, key) if _cuts(problem) else problem
 
 
+def _take(index: Array, array: Array, dim: int) -> Array:
+    return jnp.take(array, index, dim, mode="clip")
+
+
 @compiled()
 def _subsample(problem: Problem, key: Array) -> Problem:
     """One random row from each of many equal stretches; of a long chain, one window from each."""
@@ -89,9 +94,7 @@ def _subsample(problem: Problem, key: Array) -> Problem:
         edges = np.arange(count + 1) * size // count
         offsets = jax.random.uniform(key, (count,), np.float32) * (np.diff(edges) - run + 1)
         index = ((edges[:-1] + offsets.astype(int))[:, None] + np.arange(run)).ravel()
-        problem = problem.along(
-            axis, lambda array, dim, i=index: jnp.take(array, i, dim, mode="clip"), length
-        )  # type: ignore[misc]
+        problem = problem.along(axis, functools.partial(_take, index), length)
         share *= length / size
     return replace(problem, sample_size=problem.sample_size * share)
 
@@ -166,7 +169,7 @@ def search(
         return climb(sample, params, limits, TRACK, seeds, watch)
 
     def race(index: Any) -> Outcomes:
-        seeds = Seeds(draw_seeds(sample, features, index, key), np.True_)  # type: ignore[arg-type]
+        seeds = Seeds(draw_seeds(sample, features, index, key), np.True_)
         origin = base if is_plain else jittered(sample, base, index, key)
         seeded = climb(
             sample, origin, Settings(not closed, 1 if closed else 100, 0.1), 1, seeds, watch

@@ -18,6 +18,7 @@ from jaxem.program.record import unflatten
 from jaxem.sweep.blocks import block_of
 from jaxem.sweep.passes import coefficients_of, weigh
 from jaxem.sweep.problem import Problem
+from jaxem.terms.base import epsilon
 
 NUDGE = 1e-6
 """The probability given to an outcome that a start rules out."""
@@ -128,5 +129,6 @@ def has_twins(problem: Problem, params: Params) -> Array:
         for axis in (latent_axis(m.own) for m in part.group.members if m.site.role == "latent"):
             marks = [table.sum_to([axis]).values for table in observed if axis in table.axes]
             if marks:
-                twins |= (jnp.diff(jnp.sort(sum(marks))) == 0).any()
+                ordered = jnp.sort(sum(marks))
+                twins |= (jnp.diff(ordered) <= 64 * epsilon() * abs(ordered[1:])).any()
     return twins

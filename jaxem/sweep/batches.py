@@ -148,7 +148,8 @@ class Batches:
             total, count = jax.tree.map(np.add, total, sums) if total else sums, count + 1
         if total is None or count != self.count:
             raise DataError(
-                f"`batches` gave {self.count} batches at first and then {count}. It must repeat itself."
+                f"`batches` gave {self.count} batches at first and then {count}. "
+                "It must give the same ones each time."
             )
         return total
 

@@ -123,7 +123,7 @@ def _specs(problem: Problem) -> Problem:
     for axis, size in problem.resized:
         specs = specs.along(
             axis, lambda _, dim: PartitionSpec(*[None] * dim, problem.mesh.axis_names), size
-        )  # type: ignore[arg-type,return-value]
+        )
     return specs
 
 

@@ -106,7 +106,7 @@ def traverse(
     harvest: Callable[[Visit], tuple[Any, Any]],
     *,
     settle: Callable[[Any], Any] = lambda sums: sums,
-    choice: Choice = Choice(),  # noqa: B008
+    choice: Choice = Choice(),
     seeds: Seeds | None = None,
     weighted: bool = True,
     careful: bool = False,

@@ -3,6 +3,8 @@
 import functools
 from dataclasses import dataclass
 
+import jax
+
 from jaxem.errors import ModelError
 from jaxem.estep.schedule import Schedule, schedule
 from jaxem.mstep.selection import Prober, Selection
@@ -32,7 +34,7 @@ class Part:
     @functools.cached_property
     def nodes(self) -> list[Node]:
         own = [node for term in self.terms for node in term.factor.nodes]
-        return own + [link.index for link in self.group.links] + [self.weight] * bool(self.weight)
+        return jax.tree.leaves((own, [link.index for link in self.group.links], self.weight))
 
     @functools.cached_property
     def is_divisible(self) -> bool:

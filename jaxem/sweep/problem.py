@@ -35,7 +35,7 @@ class Problem:
     """For each part, how many times each unit counts, on top of the model's own weights."""
     allowed: dict[str, Array]
     """For each simplex, the entries that are not structural zeros."""
-    sample_size: Array
+    sample_size: Any
     valid: Array
     """Whether the data passed its checks, which cannot raise under a caller's transformation."""
     shares: int = field(default=1, metadata={"static": True})

@@ -122,11 +122,12 @@ class Rows:
     def __init__(self, term: Term, scope: Scope) -> None:
         self.term, self.scope, self.factor = term, scope, term.factor
         self.mask = self.table(term.factor.mask) if term.factor.mask else None
-        self.key: Table | None = None
-        for node, bound in term.factor.keys.items():
-            index = scope.table(node, [None] * len(node.shape))
-            index = index.map(lambda i, bound=bound: jnp.clip(i.astype(int), 0, bound - 1))
-            self.key = self.key.map(lambda k, bound=bound: k * bound) + index if self.key else index
+        indices = [scope.table(node, [None] * len(node.shape)) for node in term.factor.keys]
+        self.key = combine(self._cell_of, *indices) if indices else None
+
+    def _cell_of(self, *indices: Array) -> Array:
+        whole = tuple(index.astype(int) for index in indices)
+        return jnp.ravel_multi_index(whole, tuple(self.factor.keys.values()), mode="clip")
 
     def table(self, node: Node, local: Array | None = None) -> Table:
         given = (

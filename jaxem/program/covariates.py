@@ -1,0 +1,60 @@
+"""The row data that a site's distribution reads, and which of it is only padding."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxem.program import graph
+from jaxem.program.alignment import arrivals
+from jaxem.program.factors import Factor, all_of, missing_in
+from jaxem.program.graph import Node
+
+
+def covariates(factor: Factor) -> list[Node]:
+    """The row data that a site's distribution reads."""
+    own = graph.variables((factor.x, factor.mask), "row") if factor.site.family else []
+    found = graph.variables((factor.row, factor.trials, list(factor.keys)), "row")
+    return [node for node in found if node not in own or node in graph.variables(factor.trials)]
+
+
+def in_use(factor: Factor, covariate: Node) -> Node | None:
+    """Which entries of a covariate, on all rows, some present element of the site reads."""
+    site = factor.site
+    missing = missing_in(site)
+    seen = [graph.derive(jnp.logical_not, missing)] if missing and not missing.reads else []
+    present = all_of([mask for mask in site.masks if not mask.reads] + seen)
+    if present is None:
+        return None
+    place = {factor.dims.index(axis): dim for axis, dim in covariate.settings["along"]}
+    readers = [node for node in (factor.row, factor.trials) if node and covariate in node.reads]
+    for dim in range(len(factor.dims)):
+        reached = {d for node in readers for v, d in arrivals(node, dim) if v is covariate}
+        if len(reached) == 1 and None not in reached:
+            place[dim] = reached.pop()
+    return graph.derive(lambda mask: _moved(mask, place, len(covariate.shape)), present)
+
+
+def _moved(mask: Any, place: dict[int, int], ndim: int) -> Any:
+    """Send some dimensions of a mask to new places, and take `any` over the others."""
+    mask = mask.any(tuple(dim for dim in range(mask.ndim) if dim not in place))
+    mask = mask.reshape(mask.shape + (1,) * (ndim - mask.ndim))
+    return jnp.moveaxis(mask, range(len(place)), [place[dim] for dim in sorted(place)])
+
+
+def with_safe_covariates(factor: Factor) -> Factor:
+    """Fill unused entries with used ones, so that padding cannot put a NaN in a derivative."""
+
+    def fill(values: Any, used: Any) -> Any:
+        along = tuple(dim for dim, size in enumerate(used.shape) if size > 1)
+        largest = jnp.where(used, values, -jnp.inf).max(along, keepdims=True)
+        return jnp.where(used, values, jnp.where(jnp.isfinite(largest), largest, 1))
+
+    filled = {}
+    for covariate in covariates(factor):
+        used = in_use(factor, covariate) if jnp.issubdtype(covariate.dtype, jnp.floating) else None
+        if used is not None:
+            data = graph.derive(fill, covariate.inputs[0], used)
+            filled[covariate] = graph.alter(covariate, [data], covariate.shape)
+    parts = {name: getattr(factor, name) for name in ("row", "design", "trials", "magnitude")}
+    return replace(factor, **graph.substitute(parts, filled))
