@@ -14,6 +14,7 @@ from numpyro.distributions import constraints
 from scipy.special import softmax
 
 import brute
+import chain_programs
 import jaxem
 from cases import CASES
 from chain_programs import (
@@ -230,3 +231,26 @@ def test_a_zero_in_a_start_is_not_structural():
     fit = jaxem.EM(model, init_params=start).run(KEY, x, 2)
     assert np.min(fit.params["transition"]) > 0.01
     assert fit.num_params == 5
+
+
+def test_holding_the_state_through_padding_is_the_same_as_masking_alone():
+    def model(x, lengths):
+        transition, mean = chain_programs.declare("transition", "mean")
+
+        def step(previous, inputs):
+            x, t = inputs
+            with numpyro.plate("sequences", len(lengths)), handlers.mask(mask=t < lengths):
+                state = chain_programs.move(transition[previous])
+                chain_programs.emit(mean[state], x)
+            return jnp.where(t < lengths, state, previous), None
+
+        scan(step, jnp.ones(len(lengths), int), (x, np.arange(len(x))))
+
+    x = np.column_stack([chain_programs.X, chain_programs.COVARIATE])
+    params = {name: chain_programs.PARAMS[name] for name in ("transition", "mean")}
+    apart = [
+        brute.tabulate(chain_programs.fixed_first_state, params | {"sd": np.ones(2)}, series)
+        for series in (x[:2, 0], x[:, 1])
+    ]
+    fit = jaxem.EM(model).at(params, x, np.array([2, 5]))
+    np.testing.assert_allclose(fit.pointwise_log_likelihood(), [t.log_likelihood for t in apart])

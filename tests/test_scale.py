@@ -157,3 +157,24 @@ def test_devices_and_processes_give_the_in_memory_answer(tmp_path, processes, de
     for output in outputs:
         answer = next(line for line in output.splitlines() if line.startswith("{"))
         assert_params(json.loads(answer), whole.params, atol=1e-8)
+
+
+CACHED = """
+import sys
+import jax, numpy as np, jaxem
+
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+counts = np.arange(60).reshape(3, 20) % 7
+jaxem.EM(jaxem.models.poisson_hmm).run(jax.random.key(0), counts, 2, lengths=[20, 9, 14])
+"""
+
+
+def test_a_second_process_finds_everything_in_the_persistent_cache(tmp_path):
+    entries = []
+    for seed in "12":
+        settings = os.environ | {"PYTHONHASHSEED": seed}
+        subprocess.run([sys.executable, "-c", CACHED, tmp_path], env=settings, check=True)
+        entries.append(sorted(path.name for path in tmp_path.iterdir()))
+    assert entries[0]
+    assert entries[1] == entries[0]

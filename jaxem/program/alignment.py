@@ -16,13 +16,14 @@ OperandDims = tuple[int | None, ...] | None
 """Per operand, the dimension that runs along the axis, or None if it is read whole."""
 
 _ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
-    bitcast_convert_type cbrt ceil clamp complex conj convert_element_type cos cosh digamma div eq
-    erf erf_inv erfc exp exp2 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag
-    integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul name ne neg nextafter
-    not one_minus_square or polygamma polynomial pow real reduce_precision
-    regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
+    """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e bitcast_convert_type cbrt ceil clamp complex conj convert_element_type
+    cos cosh cospi digamma div eq erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt
+    igamma igamma_grad_a igammac imag integer_pow is_finite le lgamma log log1p log2 log2p1
+    logistic lt max min mul name ne neg nextafter not one_minus_square or polygamma polynomial pow
+    real reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub
+    tan tanh tanpi xor zeta""".split()  # noqa: SIM905
 )
 
 

@@ -84,7 +84,8 @@ class Batches:
             shapes[place][dim] = self.shapes[place][dim]
         if len(counts) > 1 or list(map(tuple, shapes)) != self.shapes:
             return None
-        same = differs_only_in_size(read(self.model, batch, {})[0], self.program)
+        is_full = [array.shape for array in _arrays(batch)] == self.shapes
+        same = is_full or differs_only_in_size(read(self.model, batch, {})[0], self.program)
         return counts.pop() if same else None
 
     def _take(self, batch: Any, rows: np.ndarray) -> list[Any]:
