@@ -1,10 +1,14 @@
 """Each feature of a plate model, on few rows and on many."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
+import jax
+import numpy as np
+
 from benchmarks import passes, peers, programs, svi
-from benchmarks.rows import JAXEM, Cases, Row, against_peers
+from benchmarks.rows import JAXEM, Cases, Result, Row, against_peers
 from benchmarks.timing import per_pass, warm
 from benchmarks.workloads import Workload, scaled
 
@@ -45,9 +49,26 @@ EXTRAS = {
 }
 
 
+def _under_jit(work: Workload, **options: float) -> Result:
+    arrays = {i: a for i, a in enumerate(work.args) if isinstance(a, np.ndarray)}
+
+    @jax.jit
+    def fit(arrays):
+        args = tuple(arrays.get(i, value) for i, value in enumerate(work.args))
+        return replace(work, args=args).fit(**options)
+
+    with jax.enable_x64(True):
+        timed = warm(partial(fit, jax.device_put(arrays)))
+        return timed._replace(answer=jax.device_get(timed.answer))
+
+
 def _beside_svi(make: Maker, rows: int) -> Iterator[Row]:
     work = make(rows)
-    ours = warm(partial(work.fit, tol=SLACK * rows / 10))
+    # On few rows an eager call is mostly tracing, which the jitted peer is spared. `calls` has it.
+    timed = (
+        _under_jit if rows == FEW else lambda work, **options: warm(partial(work.fit, **options))
+    )
+    ours = timed(work, tol=SLACK * rows / 10)
     fit = ours.answer
     # A cap above jaxem's time still tells which is faster.
     theirs, capped = svi.climb(

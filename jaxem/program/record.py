@@ -13,7 +13,7 @@ from jax.flatten_util import ravel_pytree
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
-from jaxem.arrays import float_type, indexable
+from jaxem.arrays import clean, float_type, indexable
 from jaxem.errors import ModelError
 from jaxem.families import family_of
 from jaxem.program import describe
@@ -47,7 +47,7 @@ class Recorder(Messenger):
         elif kind == "param":
             msg["value"] = jax.tree.map(indexable, msg["value"])
         elif kind == "sample":
-            msg["value"] = indexable(self._sample(msg))
+            msg["value"] = self._sample(msg)
         elif kind == "deterministic":
             msg["value"] = self._returned.get(msg["name"], msg["value"])
         elif kind == "prng_key" and msg["kwargs"]["rng_key"] is None:
@@ -108,6 +108,7 @@ class Recorder(Messenger):
         if half == "unobserved" and whole in self._half_seen:
             return self._join_halves(whole, self._half_seen.pop(whole), peeled)
         if msg["value"] is not None:
+            msg["value"] = jnp.asarray(clean(msg["value"]))
             if half == "observed" and peeled.masks:
                 self._half_seen[whole] = msg
             return self._observe(msg, peeled)
