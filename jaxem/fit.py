@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxem.arrays import is_traced, precision, result, under_transform
 from jaxem.call import Call
-from jaxem.errors import ModelError
+from jaxem.errors import DataError, ModelError
 from jaxem.solve import diagnosis, driver, information
 from jaxem.solve.driver import Solution, Starts
 from jaxem.solve.starts import as_declared, given_values
@@ -155,7 +155,15 @@ class Fit:
 
         def fill(problem: Problem, params: Any) -> Any:
             constants = self._call.bound().constants
-            return impute(problem, params, site, tuple(constants), list(constants.values()))
+            filled, finite = impute(
+                problem, params, site, tuple(constants), list(constants.values())
+            )
+            if not is_traced(finite) and not finite:
+                raise DataError(
+                    f"Site {site!r} has a gap with no finite posterior mean: its distribution has "
+                    "no mean, or a covariate of that row is missing."
+                )
+            return filled
 
         return self._ask_of_latents(fill)
 
@@ -173,7 +181,7 @@ class Fit:
         return replace(moved, _code=self._code)
 
     def refit(self, weights: Any) -> "Fit":
-        """Fit again from these parameters, with new `unit_weights`. The result holds no data."""
+        """Fit again from these parameters, with new `unit_weights`. It keeps no data or history."""
         with precision(self.em.dtype):
             problem, declared, _ = self._call.bound()
             start = given_values(problem, declared, self.params, check=False)

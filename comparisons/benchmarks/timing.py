@@ -16,6 +16,8 @@ from benchmarks.rows import JAXEM, Result
 Stepper = Callable[[int], Any]
 """Runs this many EM steps from a fixed start, and gives the objective before the last one."""
 
+SETTLE = 0.3
+"""Seconds for the last library's BLAS threads to stop spinning before the next is timed."""
 LEAST_DIFFERENCE = 0.15
 """Seconds that the extra steps of the longer run must take, to stand clear of the noise."""
 
@@ -67,6 +69,7 @@ class _PassClock:
 
     def __init__(self, stepper: Stepper, check_steps: int):
         self.time = lambda steps: once(partial(stepper, steps)).figure
+        time.sleep(SETTLE)
         self.answer = once(partial(stepper, check_steps)).answer
         self.short = self.time(1)
         self.extra = 2
@@ -79,6 +82,7 @@ class _PassClock:
             self.long = self.time(1 + self.extra)
 
     def repeat(self) -> None:
+        time.sleep(SETTLE)
         self.short = min(self.short, self.time(1))
         previous, extra = self.long, self.extra
         self._lengthen()

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxem.estep.markov import Down
 from jaxem.linalg import matmul
 
-LANES = 128
+LANES = 248
 """How many chains, or pieces of chains, side by side repay the cost of a loop's step."""
 WARM_UP = 128
 """The steps in which a chain usually forgets where it began, and the shortest piece."""

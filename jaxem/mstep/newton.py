@@ -41,18 +41,23 @@ def ascent(gradient: Array, curvature: Array, reach: Any = jnp.inf) -> Array:
 
 def maximise(
     function: Callable[[Array], Array], x: Array, coordinates: Coordinates, rows: Array
-) -> Array:
-    """Newton's method with backtracking, until the gain left is below rounding."""
+) -> tuple[Array, Array]:
+    """Newton's method with backtracking. Also the gain that it saw but could not reach."""
 
     def iterate(state: Any) -> Any:
         x, value, step, fraction, _, count = state
         trial = x + fraction * step
         reached = function(trial)
         better = reached >= value - 8 * epsilon() * (abs(value) + rows)
+        rise = reached > value + 8 * epsilon() * (abs(reached) + rows)
         x, value = jnp.where(better, trial, x), jnp.where(better, reached, value)
         gradient, curvature = derivatives(function, x, coordinates)
         step = coordinates.tangent(x, ascent(gradient, curvature, abs(value) + rows))
-        step, fraction = coordinates.restrained(step), jnp.where(better, 1, fraction / 4)
+        # Only a real rise restores the full step, so that a kink ends the search.
+        step, fraction = (
+            coordinates.restrained(step),
+            jnp.where(better & (rise | (fraction == 1)), 1, fraction / 4),
+        )
         return x, value, step, fraction, (gradient * step).sum() * fraction, count + 1
 
     def worthwhile(state: Any) -> Array:
@@ -61,4 +66,5 @@ def maximise(
 
     zero = jnp.zeros((), x.dtype)
     start = x, zero - jnp.inf, jnp.zeros_like(x), zero + 1, zero, 0
-    return lax.while_loop(worthwhile, iterate, start)[0]
+    x, _, _, fraction, gain, _ = lax.while_loop(worthwhile, iterate, start)
+    return x, gain / fraction

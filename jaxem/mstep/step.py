@@ -16,7 +16,7 @@ from jaxem.mstep.rules import RULES
 from jaxem.mstep.updates import Method, Update
 from jaxem.program import graph
 from jaxem.program.sites import Site
-from jaxem.terms.base import Cells, Statistics, Term
+from jaxem.terms.base import Cells, Statistics, Term, epsilon
 from jaxem.terms.scope import Scope
 
 
@@ -63,6 +63,8 @@ class Proposal(NamedTuple):
     """Coordinates left alone because the density is piecewise linear in them."""
     idle: Array
     """Coordinates held back from running off to infinity for a gain below rounding."""
+    out_of_reach: Any = 0.0
+    """The gain that Newton saw on the statistics, but was kept from by a kink or an edge."""
 
 
 def maximise(
@@ -85,18 +87,22 @@ def maximise(
     for name in (name for name in closed if name not in means):
         params = params | {name: _closed_form(q, params, name, updates[name], coordinates)}
     block = coordinates.only(using("statistics"))
+    out_of_reach = jnp.zeros(())
     if block.size:
-        x = newton.maximise(
+        x, out_of_reach = newton.maximise(
             q.along(params, block), block.inside(block.locate(params)), block, reach
         )
         params = params | block.values(block.inside(x))
-    params, *marks = _newton_step(q, params, coordinates.only(using("rows")), reach, 16 * q.blur)
+    params, *marks, _ = _newton_step(q, params, coordinates.only(using("rows")), reach, 16 * q.blur)
     places = np.flatnonzero(
         coordinates.constant({n: u.method == "rows" for n, u in updates.items()})
     )
-    return Proposal(
-        params, *(jnp.zeros(coordinates.size, bool).at[places].set(mark) for mark in marks)
-    )
+    straight, idle = (jnp.zeros(coordinates.size, bool).at[places].set(mark) for mark in marks)
+    return Proposal(params, straight, idle, out_of_reach)
+
+
+def is_straight(gradient: Array, curvature: Array) -> Array:
+    return abs(jnp.diagonal(curvature)) <= 64 * epsilon() * abs(gradient)
 
 
 def _newton_step(
@@ -107,8 +113,10 @@ def _newton_step(
         return Proposal(params, jnp.zeros(0, bool), jnp.zeros(0, bool))
     x = block.inside(block.locate(params))
     gradient, curvature = newton.derivatives(q.along(params, block), x, block)
+    # One rounding for both uses: XLA would compute each afresh, and they could disagree.
+    gradient, curvature = jax.lax.optimization_barrier((gradient, curvature))
     own = abs(jnp.diagonal(curvature))
-    straight = own == 0
+    straight = is_straight(gradient, curvature)
     idle = (gradient * jnp.sign(x) > own / 4) & (gradient**2 < least * own)
     moving = ~straight & ~idle
     step = newton.ascent(gradient * moving, curvature * moving * moving[:, None], reach)

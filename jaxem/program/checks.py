@@ -14,6 +14,8 @@ from jaxem.program.factors import Factor
 from jaxem.program.graph import Node
 from jaxem.program.sites import Site
 
+_HIDE_NAN = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "convert_element_type"})
+
 
 @dataclass(frozen=True, eq=False)
 class Check:
@@ -110,10 +112,12 @@ def covariate_checks(factor: Factor, sites: list[Site]) -> Iterator[Check]:
     bounds = factors.index_bounds((factor.cells, factor.row))
     for covariate in covariates(factor):
         data = covariate.inputs[0]
+        used = in_use(factor, covariate) or graph.literal(True)
+        for compared in _compared(data):
+            yield _finite(site, graph.derive(_gaps_alone, compared, used), sites)
         if jnp.issubdtype(data.dtype, jnp.floating):
             yield _finite(site, data, sites)  # unused entries are already filled
         elif covariate in bounds:
-            used = in_use(factor, covariate) or graph.literal(True)
             yield in_range(site, data, used, bounds[covariate])
     for index, bound in bounds.items():
         if not index.reads and _arrays_behind(index):
@@ -121,6 +125,25 @@ def covariate_checks(factor: Factor, sites: list[Site]) -> Iterator[Check]:
     for data in graph.frontier(factor.cells, lambda node: not node.reads):
         if jnp.issubdtype(data.dtype, jnp.floating) and _arrays_behind(data) and not site.masks:
             yield _finite(site, data, sites)
+
+
+def _compared(data: Node) -> list[Node]:
+    """Floats whose NaN a comparison or a cast would hide, unless the model tests them for it."""
+    nodes = [node for node in graph.walk(data) if node.op in _HIDE_NAN and node.dtype.kind != "f"]
+    tested = {node.inputs[0] for node in nodes if node.inputs[1:] == node.inputs[:1]}
+    operands = dict.fromkeys(operand for node in nodes for operand in node.inputs)
+    return [
+        node
+        for node in operands
+        if node.dtype.kind == "f"
+        and node.shape == data.shape
+        and node not in tested
+        and _arrays_behind(node)
+    ]
+
+
+def _gaps_alone(values: Any, used: Any) -> Any:
+    return jnp.where(used & jnp.isnan(values), values, 0)
 
 
 def _arrays_behind(node: Node | None) -> set[Node]:

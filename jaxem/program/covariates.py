@@ -18,6 +18,13 @@ def covariates(factor: Factor) -> list[Node]:
     return [node for node in found if node not in own or node in graph.variables(factor.trials)]
 
 
+def has_covariates(factor: Factor) -> bool:
+    """Whether the density reads row data other than the site's own value."""
+    own = set(graph.walk(factor.site.value))
+    behind = graph.walk([covariate.inputs[0] for covariate in covariates(factor)])
+    return any(node.op == "constant" and node not in own for node in behind)
+
+
 def in_use(factor: Factor, covariate: Node) -> Node | None:
     """Which entries of a covariate, on all rows, some present element of the site reads."""
     site = factor.site

@@ -124,6 +124,7 @@ def with_density(
 
     given = jnp.expand_dims(value, ndim - site.joined) if pick else value
     supported, usable = _usable(base, given)
+    usable = usable.astype(int) if base.is_discrete else usable
     log_prob = jnp.where(supported, base.log_prob(usable), -jnp.inf)
     try:
         mean = place(real(base.mean), base.event_dim)

@@ -10,8 +10,8 @@ from jaxem.program.graph import Node
 from jaxem.program.read import Program
 
 
-def row_arguments(description: Description, count: int) -> dict[int, int]:
-    """The row dimension of each of `count` array arguments that has one; empty if rows interact."""
+def row_arguments(description: Description) -> dict[int, int]:
+    """The row dimension of each array argument that has one; empty if rows interact."""
     group, *others = description.groups
     if others or group.links or group.rows is None:
         return {}
@@ -32,7 +32,7 @@ def row_arguments(description: Description, count: int) -> dict[int, int]:
             continue
         seen.add((node, dim))
         # The first constant is the trace's anchor, and the array arguments follow.
-        if node.op == "constant" and 1 <= node.settings["position"] <= count:
+        if node.op == "constant" and node.settings["is_argument"]:
             if dims.setdefault(node.settings["position"] - 1, dim) != dim:
                 return {}
             continue

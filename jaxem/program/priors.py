@@ -17,19 +17,24 @@ from jaxem.tables import Kind
 def split_priors(sites: list[Site]) -> tuple[list[Site], list[Site]]:
     """The priors, which count once, and the sites that make up the likelihood."""
     fitted = [s for s in sites if s.role != "prior" and graph.variables((s.density, s.value))]
-    plates = {plate for site in fitted for plate in site.plates if plate}
+    plates = [set(site.plates) - {None} for site in fitted]
     read = set(graph.walk([site.density for site in fitted]))
 
     def is_penalty(site: Site) -> bool:
         alone = site.role == "factor" and not site.shape and not site.step
         others = any(other.role != "factor" or other.shape for other in fitted)
-        return alone and others and not graph.variables(site.density, "latent")
+        reads_data = graph.variables(site.density, "latent") or _arguments_behind(site.density)
+        return alone and others and not reads_data
 
     def is_fixed_parameter(site: Site) -> bool:
-        given = any(node in read for node in graph.walk(site.value) if not node.inputs)
-        apart = plates.isdisjoint(site.plates) and not site.step
-        constant = not graph.variables((site.density, site.value))
-        return site.role == "observed" and site.continuous and given and apart and constant
+        """A continuous site that nothing fits is data only if it comes in rows, or goes unread."""
+        own, given = set(site.plates) - {None}, _arguments_behind(site.value)
+        if given:
+            apart = given <= read and all(own.isdisjoint(each) for each in plates)
+        else:
+            apart = not own or own not in plates
+        constant = not graph.variables((site.density, site.value)) and not site.step
+        return site.role == "observed" and site.continuous and constant and apart and bool(fitted)
 
     priors, others = [], []
     for site in sites:
@@ -40,6 +45,10 @@ def split_priors(sites: list[Site]) -> tuple[list[Site], list[Site]]:
         else:
             others.append(site)
     return priors, others
+
+
+def _arguments_behind(tree: object) -> set[Node]:
+    return {n for n in graph.walk(tree) if n.op == "constant" and n.settings["is_argument"]}
 
 
 def _as_prior(site: Site) -> Site:
@@ -62,17 +71,19 @@ def refuse_continuous_latents(
         if latents:
             raise ModelError(
                 f"Site {prior.name!r} is continuous, unobserved and depends on the latent "
-                f"{latents[0].name!r}, so it cannot be summed out. Observe it, or use `jaxem` "
-                "on the model with it integrated out by hand."
+                f"{latents[0].name!r}, so it cannot be summed out. Observe it, or integrate "
+                "it out by hand."
             )
         own = next((p for p in parameters if p.value is prior.value), None)
         if own is None:
             continue
-        spreads = [node for name, node in prior.arguments.items() if name != "loc"]
+        others = [node for name, node in prior.arguments.items() if name != "loc"]
+        centres = set(graph.variables(prior.arguments.get("loc"))) - set(graph.variables(others))
+        spreads = prior.log_prob.reads - centres - {prior.value}
         cause = None
         if _is_by_row(prior, groups):
             cause = "has one value for each row or time step"
-        elif set(graph.variables(spreads, "param")) - informed or _is_rescaled(own, likelihood):
+        elif spreads - informed or _is_rescaled(own, likelihood):
             cause = "has a fitted spread, as a random effect does"
         if cause:
             raise ModelError(
@@ -115,7 +126,11 @@ def _is_rescaled(effect: Parameter, likelihood: object) -> bool:
         if node.op in ("mul", "dot_general", "div") and effect.value in node.reads:
             for own, other in (node.inputs, node.inputs[::-1]):
                 form, spreads = affine(own, [effect.value]), graph.variables(other, "param")
-                alone = form and form.only_moves and graph.variables(own, "param") == [effect.value]
+                # A residual such as x - mean is also divided by a spread, and is no effect.
+                shifts = any(
+                    n.op in ("add", "sub") and effect.value in n.reads for n in graph.walk(own)
+                )
+                alone = form and not shifts and graph.variables(own, "param") == [effect.value]
                 if alone and spreads and all(s.size < effect.value.size for s in spreads):
                     return True
     return False

@@ -88,9 +88,17 @@ def _trace(
             supply = iter(inputs)
             filled = [next(supply) if is_input(leaf) else _concrete(leaf) for leaf in leaves]
             args, kwargs = jax.tree.unflatten(structure, filled)
-            recorder = ChainRecorder(anchor, labels)
-            with recorder, jax.ensure_compile_time_eval() if concrete else nullcontext():
-                model(*args, **kwargs)
+
+            def record(known: dict[str, Parameter]) -> ChainRecorder:
+                recorder = ChainRecorder(anchor, labels)
+                recorder.parameters |= known
+                with recorder, jax.ensure_compile_time_eval() if concrete else nullcontext():
+                    model(*args, **kwargs)
+                return recorder
+
+            recorder = record({})
+            # A module uses the weights that it has just made, and reads them only on a later call.
+            recorder = record(recorder.parameters) if recorder.has_modules else recorder
             return list(recorder.parameters.values()), recorder.sites
 
         inputs = [np.zeros((), bool), *filter(is_input, leaves)]
@@ -99,7 +107,8 @@ def _trace(
         constants: Constants = {}
 
         def lift(value: Any) -> Node:
-            constant = graph.node("constant", value.shape, value.dtype, position=len(constants))
+            place = {"position": len(constants), "is_argument": len(constants) < len(inputs)}
+            constant = graph.node("constant", value.shape, value.dtype, **place)
             constants[constant] = value
             return constant
 

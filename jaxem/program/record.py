@@ -15,7 +15,6 @@ from numpyro.primitives import Messenger
 
 from jaxem.arrays import clean, float_type, indexable
 from jaxem.errors import ModelError
-from jaxem.families import family_of
 from jaxem.program import describe
 from jaxem.program.describe import Peeled, peel, promote, real
 from jaxem.program.graph import marker
@@ -36,6 +35,7 @@ class Recorder(Messenger):
         self.anchor, self.labels, self.step, self.scan = anchor, labels, step, scan
         self.parameters: dict[str, Parameter] = {}
         self.sites: list[Site] = []
+        self.has_modules = False
         self._half_seen: dict[str, Message] = {}
         self._returned: dict[str, Any] = {}
 
@@ -71,7 +71,8 @@ class Recorder(Messenger):
         declared = msg["fn"](*msg["args"], **msg["kwargs"])
         name, constraint = msg["name"], msg["kwargs"].get("constraint", constraints.real)
         if declared is None and name not in self.parameters:
-            return None  # how `numpyro.module` asks whether its weights exist yet
+            self.has_modules = True  # this is how a module asks whether its weights exist yet
+            return None
         if name not in self.parameters:
             self._declare(name, declared, constraint)
         return unflatten(self.parameters[name].structure, self.parameters[name].value)
@@ -144,8 +145,7 @@ class Recorder(Messenger):
             return self._label(site, base, value)
         else:
             self.sites.append(describe.with_density(site, base, value))
-        family = family_of(base)
-        if family and family.has_levels and jnp.issubdtype(jnp.result_type(value), jnp.floating):
+        if base.has_enumerate_support and jnp.issubdtype(jnp.result_type(value), jnp.floating):
             # Usable as an index, and tagged to show whether another site reads it.
             return checkpoint_name(jnp.nan_to_num(value).astype(int), site.name)
         return value

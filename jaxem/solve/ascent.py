@@ -65,7 +65,7 @@ def begin(size: int, params: Params) -> State:
     no, none = filled(False, dtype=bool), filled(0, dtype=np.int32)
     return State(
         point=Point(
-            params, params, vector, vector, vector, vector > 0, worst, worst, zero, zero, no, no
+            params, params, vector, vector, vector, vector > 0, worst, worst, zero, zero, no, no, no
         ),
         trial=params,
         memory=filled(0, MEMORY, 3, size),
@@ -180,24 +180,17 @@ def advance(problem: Problem, state: State, sums: Sums, settings: Settings) -> S
 
     steps = state.steps + kept
     stuck = ~kept & ~state.leaping & (fraction < (epsilon() if any(by_rows.values()) else 1))
-    status = jnp.select(
-        [
-            collapsed,
-            ~sound & (is_first | (stuck & (new.objective != -jnp.inf))),
-            (settings.tol > 0)
-            & ((calm >= 2) | (stuck & (plain_gain <= point.rounding + 16 * point.blur))),
-            stuck,
-            steps >= settings.max_steps,
-        ],
-        [
-            Status.COLLAPSED,
-            Status.NOT_FINITE,
-            Status.CONVERGED,
-            Status.STALLED,
-            Status.OUT_OF_STEPS,
-        ],
-        RUNNING,
+    at_rest = (settings.tol > 0) & (
+        (calm >= 2) | (stuck & (plain_gain <= point.rounding + 16 * point.blur))
     )
+    endings = {
+        Status.COLLAPSED: collapsed,
+        Status.NOT_FINITE: ~sound & (is_first | (stuck & (new.objective != -jnp.inf))),
+        Status.CONVERGED: at_rest & ~point.kinked,
+        Status.STALLED: at_rest | stuck,
+        Status.OUT_OF_STEPS: steps >= settings.max_steps,
+    }
+    status = jnp.select(list(endings.values()), list(endings), RUNNING)
     return State(
         point=point,
         trial=_select(status == RUNNING, trial, state.trial),

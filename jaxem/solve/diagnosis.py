@@ -24,9 +24,9 @@ REASONS = {
     "has no maximum. Use fewer components, a shared spread or a prior on it.",
     Status.NOT_FINITE: "The objective or its slope is not finite. Check that the parameters' "
     "constraints keep every distribution's arguments valid.",
-    Status.STALLED: "No step improves the objective, though its slope is not zero: either the "
-    "support ends there, which needs a constraint, or a covariate lies so far from 0 that it "
-    "needs centring.",
+    Status.STALLED: "Stalled: no step improves the objective, though its slope is not zero, so "
+    "this may fall short of the maximum. The causes are a kink, as in a Laplace regression or "
+    "prior; a support that ends at a parameter; or a covariate that needs centring.",
 }
 
 

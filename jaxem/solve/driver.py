@@ -120,7 +120,8 @@ def solve_reweighted(
     problem: Problem, start: Params, weights: Array, settings: Settings
 ) -> Solution:
     problem = queries.reweighted(problem, weights)
-    return _solution(climb(problem, interior(problem, start, np.True_), settings, 1))
+    state, _ = climb(problem, interior(problem, start, np.True_), settings, 1)
+    return _solution(Run(state, state.point.objective[None]))
 
 
 def solve(problem: Problem, key: Array, start: Start, options: Options, watch: Watch) -> Solution:

@@ -12,6 +12,7 @@ from jaxem.compiling import compiled
 from jaxem.mstep import newton
 from jaxem.mstep.coordinates import Chart, Params
 from jaxem.mstep.rules import RULES
+from jaxem.mstep.step import is_straight
 from jaxem.solve.point import expectation
 from jaxem.sweep.passes import sweep
 from jaxem.sweep.problem import Problem
@@ -52,8 +53,10 @@ def standard_errors(problem: Problem, params: Params) -> Params:
     """NaN on a boundary, and for whatever the data do not determine."""
     coordinates = problem.coordinates
     x = coordinates.locate(params)
-    covariance, loose = _inverse_information(problem, params)
     errors = {name: jnp.full_like(value, jnp.nan) for name, value in params.items()}
+    if not coordinates.size:
+        return errors
+    covariance, loose = _inverse_information(problem, params)
     for name, slopes in jax.jacfwd(coordinates.values)(x).items():
         error = jnp.sqrt((jnp.matmul(slopes, covariance, precision="highest") * slopes).sum(-1))
         undetermined = abs(slopes @ loose).max(-1) > epsilon() ** 0.25 * error
@@ -71,27 +74,20 @@ def count_parameters(problem: Problem, params: Params) -> Array:
     count = jnp.zeros(())
     for name, update in updates.items():
         if update.uses:
-            freedom = coordinates.charts[name].freedom()
-            if (update.uses[0].quantity, update.uses[0].link) == ("simplex", "logits"):
+            use, freedom = update.uses[0], coordinates.charts[name].freedom()
+            if (use.quantity, use.link) == ("simplex", "logits"):
                 freedom = freedom * (1 - 1 / freedom.shape[-1])
-            events = freedom.reshape(
-                int(
-                    np.prod(
-                        freedom.shape[: freedom.ndim - RULES[update.uses[0].quantity].event_ndim]
-                    )
-                ),
-                -1,
-            )
-            read = np.isin(
-                np.arange(len(events)), np.concatenate([use.index.ravel() for use in update.uses])
-            )
-            count += events[read].sum()
+            each = freedom.sum(tuple(range(-RULES[use.quantity].event_ndim, 0))).ravel()
+            read = np.concatenate([use.index.ravel() for use in update.uses])
+            count += each[np.unique(read[read >= 0])].sum()
     block = coordinates.only(name for name in coordinates.charts if not updates[name].uses)
     if block.size:
         q = replace(expectation(problem, params, sweep(problem, params)), priors=[])
         x = block.inside(block.locate(params))
-        values = newton.spectrum(newton.derivatives(q.along(params, block), x, block)[1])[0]
-        count += (abs(values) > epsilon() ** 0.75).sum()
+        gradient, curvature = newton.derivatives(q.along(params, block), x, block)
+        straight = is_straight(gradient, curvature)
+        values = newton.spectrum(curvature * ~straight * ~straight[:, None])[0]
+        count += (abs(values) > epsilon() ** 0.75).sum() + (straight & (gradient != 0)).sum()
     return jnp.rint(count).astype(int)
 
 

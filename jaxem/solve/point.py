@@ -10,6 +10,7 @@ from jax import Array
 from jaxem.families.base import is_log_zero, reported
 from jaxem.mstep.coordinates import Params
 from jaxem.mstep.step import Expectation, log_prior, maximise
+from jaxem.program.covariates import has_covariates
 from jaxem.sweep.passes import Sums
 from jaxem.sweep.problem import Problem
 from jaxem.tables import Kind, Table
@@ -30,6 +31,8 @@ class Point(NamedTuple):
     log_likelihood: Array
     rounding: Array
     blur: Array
+    kinked: Array
+    """Whether a kink may hide a gain, so that a small step does not show an optimum."""
     collapsed: Array
     spurious: Array
 
@@ -71,9 +74,13 @@ def assess(problem: Problem, params: Params, sums: Sums) -> Point:
     objective = jnp.where(unbounded, jnp.inf, reported(sums.objective + prior))
     objective = jnp.where(problem.valid, objective, jnp.nan)
     reach = abs(sums.objective) + problem.sample_size
-    proposal, straight, idle = maximise(q, params, problem.plan.updates, coordinates, reach)
+    proposal, straight, idle, out_of_reach = maximise(
+        q, params, problem.plan.updates, coordinates, reach
+    )
     x = coordinates.locate(params)
     rounding = sum(term.rounding(q.anchors[term], q.statistics[term]) for term in q.anchors)
+    # Kinks are bracketed one coordinate at a time, which is enough unless covariates tilt them.
+    on_ridge = any(term.factor.kind == "rows" and has_covariates(term.factor) for term in q.anchors)
     return Point(
         params=params,
         proposal=proposal,
@@ -87,6 +94,7 @@ def assess(problem: Problem, params: Params, sums: Sums) -> Point:
         rounding=8
         * (rounding + sums.rounding + epsilon() * (abs(prior) * ~unbounded + problem.sample_size)),
         blur=q.blur,
+        kinked=(out_of_reach > 1e-6 + 1e3 * sums.rounding) | (on_ridge & (straight.sum() > 1)),
         collapsed=jnp.array(
             [unbounded, *(table.values.any() for table in collapses(q).values())]
         ).any(),

@@ -35,6 +35,10 @@ def _arrays(batch: Any) -> list[Any]:
     return [leaf for leaf in jax.tree.leaves(batch) if is_array(leaf)]
 
 
+def _others(batch: Any) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(batch) if not is_array(leaf)]
+
+
 def _with_arrays(batch: Any, arrays: Iterable[Any]) -> Any:
     supply = iter(arrays)
     return jax.tree.map(lambda leaf: next(supply) if is_array(leaf) else leaf, batch)
@@ -56,7 +60,8 @@ class Batches:
         self.program, constants = read(model, largest, {})
         plan = plan_for(self.program, constants)
         self.shapes = [array.shape for array in _arrays(largest)]
-        self.dims = row_arguments(plan.description, len(self.shapes))
+        self.dims = row_arguments(plan.description)
+        self.others = _others(largest)
         sizes = [float(problem.sample_size) for problem in self._problems()]
         self.count = len(sizes)
         bound = bind_constants(plan, constants)
@@ -77,7 +82,9 @@ class Batches:
     def _rows(self, batch: Any) -> int | None:
         """How many rows the batch has, if padding it makes it like the largest."""
         shapes = [list(array.shape) for array in _arrays(batch)]
-        if not self.dims or list(map(len, shapes)) != list(map(len, self.shapes)):
+        if not self.dims or _others(batch) != self.others:
+            return None
+        if list(map(len, shapes)) != list(map(len, self.shapes)):
             return None
         counts = {shapes[place][dim] for place, dim in self.dims.items()}
         for place, dim in self.dims.items():

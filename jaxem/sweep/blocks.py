@@ -18,10 +18,15 @@ from jaxem.sweep.problem import Problem
 from jaxem.tables import Table
 from jaxem.terms.scope import Scope
 
-BLOCK = 2**20, 4096
-"""The most numbers and the most rows in a block."""
-CHAIN_BLOCK = 2**22, 128
-ACCELERATOR_BLOCK = 2**27, 2**22
+
+def _block_rows(width: int, has_chain: bool) -> int:
+    """How many rows of this many numbers each to take at once. The CPU's figures are measured."""
+    if jax.default_backend() != "cpu":
+        return max(2, 2**27 // width)
+    if has_chain:
+        # Each step of a chain is a loop's step too, which only many sequences at once repay.
+        return max(2, min(2**22 // width, max(120, 2**19 // width), 504))
+    return max(2, min(2**20 // width, 4088))
 
 
 @dataclass(frozen=True)
@@ -68,15 +73,13 @@ def fold(
     if problem.mesh is not None:
         return _across_devices(problem, index, params, body, width), None
     count = problem.sizes(index)[rows]
-    numbers, most = CHAIN_BLOCK if any(step.chain for step in part.schedule.steps) else BLOCK
-    if jax.default_backend() != "cpu":
-        numbers, most = ACCELERATOR_BLOCK
-    blocks = -(-count // int(np.clip(numbers // width, 2, most)))
+    blocks = -(-count // _block_rows(width, any(step.chain for step in part.schedule.steps)))
     blocks += -blocks % problem.shares
     if blocks == 1:
         return body(block_of(problem, index, params, extras))
     size = -(-count // blocks)
-    size = min(size + -size % 16, count) if size > 64 else size
+    # An odd number of cache lines, since rows a power of two apart evict each other.
+    size = min(size + (8 - size) % 16, count) if size > 64 else size
     blocks = -(-count // size // problem.shares)
     first = 0 if problem.share is None else problem.share * blocks
 

@@ -19,7 +19,7 @@ from jaxem.sweep.passes import traverse
 from jaxem.sweep.plan import Plan
 from jaxem.sweep.problem import Problem
 from jaxem.sweep.queries import join_steps, latent_sites, posterior
-from jaxem.tables import Kind, Table, keep, total, union
+from jaxem.tables import Kind, Table, keep, union
 from jaxem.terms.base import I, J, Term
 from jaxem.terms.scope import Scope
 
@@ -76,8 +76,8 @@ def _conditional_mean(term: Term, scope: Scope) -> Table:
 @compiled(2, 3)
 def impute(
     problem: Problem, params: Params, name: str, nodes: tuple[Node, ...], arrays: list[Any]
-) -> Array:
-    """`nodes` and `arrays` are the program's constants, since the mean is taken on all rows."""
+) -> tuple[Array, Array]:
+    """The filled data, and whether every fill is finite. `nodes` and `arrays` are the constants."""
     found = [
         (index, place, term)
         for index, part in enumerate(problem.plan.parts)
@@ -106,13 +106,15 @@ def impute(
             lambda v: (None, [v.inference.responsibilities[p] for p, _ in places]),
             weighted=False,
         )[1]
-        mean = total(
-            _conditional_mean(other, scope) * share
-            for (_, other), share in zip(places, shares, strict=True)
-        )
-        mean = mean.reduce(jnp.sum, [axis for axis in mean.axes if axis.kind == Kind.LATENT])
         has_levels = all(other.site.family and other.site.family.has_levels for _, other in places)
-        values = mean.on((*term.factor.dims, I)[: len(term.site.value.shape) + has_levels])
+        values: Any = 0
+        for (_, other), share in zip(places, shares, strict=True):
+            mean = _conditional_mean(other, scope) * share
+            mean = mean.reduce(jnp.sum, [axis for axis in mean.axes if axis.kind == Kind.LATENT])
+            ndim = len(other.site.value.shape)
+            if other.site.family and other.site.family.has_levels and not has_levels:
+                mean = (mean * Table.of(jnp.arange(mean.sizes[I]), [I])).reduce(jnp.sum, [I])
+            values = values + mean.on((*other.factor.dims, I)[: ndim + has_levels])
         return jnp.broadcast_to(values.argmax(-1) if has_levels else values, term.site.value.shape)
 
     if found[0][2].site.role == "label":
@@ -121,6 +123,5 @@ def impute(
     else:
         filled = joined(filling)
     data = joined(lambda term: graph.evaluate(term.site.value, scope.known))
-    return jnp.where(joined(lambda term: _gaps(term.site, scope.known)), filled, data).astype(
-        float_type()
-    )
+    gaps = joined(lambda term: _gaps(term.site, scope.known))
+    return jnp.where(gaps, filled, data).astype(float_type()), (jnp.isfinite(filled) | ~gaps).all()

@@ -110,7 +110,7 @@ def bind(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     return bind_constants(plan_for(program, constants), constants)
 
 
-def bind_constants(plan: Plan, constants: Constants, real_rows: int = 2**31 - 1) -> Bound:
+def bind_constants(plan: Plan, constants: Constants, real_rows: int | None = None) -> Bound:
     """Any rows past `real_rows` are padding, and are left out of the sample size."""
     constants = {node: held(value) for node, value in constants.items() if node in _needed(plan)}
     prepared = _prepare(plan, [constants[node] for node in _needed(plan)], real_rows)
@@ -163,5 +163,7 @@ def _prepare(plan: Plan, arrays: list[Array], real_rows: Any) -> Any:
         if p.domain == "simplex"
     }
     failures = jnp.array([marks.any() for marks in bad], bool)
-    sample_size = sum(jnp.where(jnp.arange(len(size)) < real_rows, size, 0).sum() for size in sizes)
+    if real_rows is not None:
+        sizes = [jnp.where(jnp.arange(len(size)) < real_rows, size, 0) for size in sizes]
+    sample_size = sum(size.sum() for size in sizes)
     return computed, declared, allowed, failures, sample_size, ~failures.any()
