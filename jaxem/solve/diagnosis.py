@@ -1,5 +1,7 @@
 """Say in words why a run did not converge."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -53,7 +55,7 @@ SADDLE = (
 def is_on_saddle(problem: Problem, params: Params, key: jax.Array) -> bool:
     """Whether two components are identical, as they stay from a symmetric start."""
 
-    def repeats(value: np.ndarray) -> bool:
+    def repeats(value: Any) -> bool:
         """A quick sign of twins, which spares most fits the real test."""
         slices = (np.moveaxis(value, dim, 0).reshape(n, -1) for dim, n in enumerate(value.shape))
         marks = (np.sort(each @ np.cos(np.arange(each.shape[1]))) for each in slices)
