@@ -14,6 +14,7 @@ from scipy import special, stats
 
 import jaxem
 from jaxem import models
+from jaxem.program.read import read
 from support import KEY, assert_params, compilations, plain_em, run
 
 RNG = np.random.default_rng(0)
@@ -178,3 +179,11 @@ def test_a_second_process_finds_everything_in_the_persistent_cache(tmp_path):
         entries.append(sorted(path.name for path in tmp_path.iterdir()))
     assert entries[0]
     assert entries[1] == entries[0]
+
+
+def test_reading_a_model_builds_no_matrix_for_each_row():
+    x = np.broadcast_to(np.zeros(()), (10**8, 64))  # a matrix a row would take terabytes
+    program, _ = read(models.gaussian_mixture, (x, 3), {})
+    assert program.unpack()[1][1].shape == (10**8,)
+    with pytest.raises(ValueError, match="invalid"):
+        dist.Normal(0, -1)  # NumPyro's own validation is back on

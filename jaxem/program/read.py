@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 
 from jaxem.arrays import indexable, is_array, is_traced
 from jaxem.errors import DataError, ModelError
@@ -92,7 +93,10 @@ def _trace(
             def record(known: dict[str, Parameter]) -> ChainRecorder:
                 recorder = ChainRecorder(anchor, labels)
                 recorder.parameters |= known
-                with recorder, jax.ensure_compile_time_eval() if concrete else nullcontext():
+                eagerly = jax.ensure_compile_time_eval() if concrete else nullcontext()
+                # NumPyro's checks cannot judge tracers, yet build a real matrix for every row. The
+                # switch is off only while the handler stack, which is as global, is in use.
+                with recorder, eagerly, numpyro.validation_enabled(False):
                     model(*args, **kwargs)
                 return recorder
 
