@@ -23,6 +23,11 @@ BOUNDARY = 1e-6
 """A probability this close to 0 or 1 has no standard error."""
 
 
+def _place(problem: Problem, params: Params) -> Array:
+    """Just off any boundary, since the curvature overflows at a probability such as 1e-200."""
+    return problem.coordinates.inside(problem.coordinates.locate(params))
+
+
 def _objective(problem: Problem, params: Params, x: Array) -> Array:
     return evaluate(problem, params | problem.coordinates.values(x), True)[1]
 
@@ -31,7 +36,7 @@ def _inverse_information(problem: Problem, params: Params) -> tuple[Array, Array
     """The pseudo-inverse of the observed information, and the directions that it leaves out."""
     coordinates = problem.coordinates
     _, curvature = newton.derivatives(
-        lambda x: _objective(problem, params, x), coordinates.locate(params), coordinates
+        lambda x: _objective(problem, params, x), _place(problem, params), coordinates
     )
     values, vectors, scale = newton.spectrum(curvature)
     firm = values > epsilon() ** 0.7
@@ -52,7 +57,7 @@ def _on_boundary(chart: Chart, value: Array) -> Any:
 def standard_errors(problem: Problem, params: Params) -> Params:
     """NaN on a boundary, and for whatever the data do not determine."""
     coordinates = problem.coordinates
-    x = coordinates.locate(params)
+    x = _place(problem, params)
     errors = {name: jnp.full_like(value, jnp.nan) for name, value in params.items()}
     if not coordinates.size:
         return errors
@@ -102,7 +107,7 @@ def _implicit(primals: Any, tangents: Any) -> Any:
     """The slope is 0 at the optimum whatever the data, which fixes how the optimum moves."""
     problem, found = primals[0], at_optimum(*primals)
     params, change = found[0], tangents[0]
-    x = problem.coordinates.locate(params)
+    x = _place(problem, params)
 
     def slope(problem: Problem) -> Array:
         return jax.grad(
