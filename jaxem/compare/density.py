@@ -78,7 +78,7 @@ class Density:
             choices = dict(shifts)
             for value, slot in zip(values, axes, strict=True):
                 shift = shifts[slot.site]
-                mine = np.array(True)
+                mine: np.ndarray = np.array(True)
                 if slot.scan is not None:
                     mine = np.arange(len(shift)) % 2 == slot.parity
                     mine = mine.reshape(-1, *[1] * (shift.ndim - 1))

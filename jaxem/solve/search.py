@@ -77,7 +77,7 @@ def subsample(problem: Problem, key: Array) -> Problem:
     return _subsample(problem, key) if _cuts(problem) else problem
 
 
-def _take(index: Array, array: Array, dim: int) -> Array:
+def _take(index: Any, array: Array, dim: int) -> Array:
     return jnp.take(array, index, dim, mode="clip")
 
 
