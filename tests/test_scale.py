@@ -182,7 +182,7 @@ def test_a_second_process_finds_everything_in_the_persistent_cache(tmp_path):
 
 
 def test_reading_a_model_builds_no_matrix_for_each_row():
-    x = np.broadcast_to(np.zeros(()), (10**8, 64))  # a matrix a row would take terabytes
+    x = np.broadcast_to(np.float32(0), (10**8, 64))  # a matrix a row would take terabytes
     program, _ = read(models.gaussian_mixture, (x, 3), {})
     assert program.unpack()[1][1].shape == (10**8,)
     with pytest.raises(ValueError, match="invalid"):

@@ -186,7 +186,7 @@ def advance(problem: Problem, state: State, sums: Sums, settings: Settings) -> S
     endings = {
         Status.COLLAPSED: collapsed,
         Status.NOT_FINITE: ~sound & (is_first | (stuck & (new.objective != -jnp.inf))),
-        Status.CONVERGED: at_rest & ~point.kinked,
+        Status.CONVERGED: at_rest & ~point.doubtful,
         Status.STALLED: at_rest | stuck,
         Status.OUT_OF_STEPS: steps >= settings.max_steps,
     }

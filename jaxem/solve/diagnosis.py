@@ -28,7 +28,8 @@ REASONS = {
     "constraints keep every distribution's arguments valid.",
     Status.STALLED: "Stalled: no step improves the objective, though its slope is not zero, so "
     "this may fall short of the maximum. The causes are a kink, as in a Laplace regression or "
-    "prior; a support that ends at a parameter; or a covariate that needs centring.",
+    "prior; a support that ends at a parameter; a covariate that needs centring; or a parameter "
+    "so large that the density has lost its digits.",
 }
 
 

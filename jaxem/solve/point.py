@@ -31,8 +31,8 @@ class Point(NamedTuple):
     log_likelihood: Array
     rounding: Array
     blur: Array
-    kinked: Array
-    """Whether a kink may hide a gain, so that a small step does not show an optimum."""
+    doubtful: Array
+    """Whether a kink or lost digits may hide a gain, so that a small step shows no optimum."""
     collapsed: Array
     spurious: Array
 
@@ -94,7 +94,9 @@ def assess(problem: Problem, params: Params, sums: Sums) -> Point:
         rounding=8
         * (rounding + sums.rounding + epsilon() * (abs(prior) * ~unbounded + problem.sample_size)),
         blur=q.blur,
-        kinked=(out_of_reach > 1e-6 + 1e3 * sums.rounding) | (on_ridge & (straight.sum() > 1)),
+        doubtful=(out_of_reach > 1e-6 + 1e3 * sums.rounding)
+        | (on_ridge & (straight.sum() > 1))
+        | (q.blur > epsilon() ** 0.4 * problem.sample_size),
         collapsed=jnp.array(
             [unbounded, *(table.values.any() for table in collapses(q).values())]
         ).any(),
