@@ -10,6 +10,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.distributions import constraints
+from numpyro.distributions.transforms import AffineTransform
 from scipy import stats
 
 import jaxem
@@ -46,7 +47,7 @@ def assert_agrees(fit):
 
 def altered(fit, **changes):
     """A fit as a faulty engine might report it."""
-    names = ("model", "args", "kwargs", "params", "objective", "status")
+    names = ("em", "model", "args", "kwargs", "params", "objective", "status")
     return SimpleNamespace(**{name: getattr(fit, name) for name in names} | changes)
 
 
@@ -197,3 +198,98 @@ def test_a_program_that_cannot_be_checked_is_named():
     comparison = compare(altered(at_optimum("three_coins"), model=model), KEY)
     assert comparison.verdict == "cannot tell"
     assert "site 'wobble'" in str(comparison)
+
+
+def claimed(model, params, objective, *args, jacobian=False):
+    """A fit worked out by hand."""
+    em = SimpleNamespace(jacobian=jacobian)
+    params = {name: np.asarray(value, float) for name, value in params.items()}
+    return SimpleNamespace(
+        em=em, model=model, args=args, kwargs={}, params=params, objective=objective, status=""
+    )
+
+
+def test_the_jacobian_enters_the_objective_but_not_the_posterior():
+    def model(counts, total):
+        shares = numpyro.sample("shares", dist.Dirichlet(jnp.full(3, 0.5)))
+        with numpyro.handlers.scale(scale=2.0):
+            rate = numpyro.sample("rate", dist.Exponential())
+        free = numpyro.param("free", 1.0, constraint=constraints.positive)
+        numpyro.sample("counts", dist.Multinomial(6, shares), obs=counts)
+        numpyro.sample("total", dist.Poisson(jnp.stack([rate, free])), obs=total)
+
+    counts, total = np.array([0, 1, 5]), np.array([3, 20])
+    shares, rate = (counts + 0.5) / 7.5, 4 / 3
+    objective = stats.dirichlet.logpdf(shares, [0.5] * 3) + np.log(shares).sum()
+    objective += stats.multinomial.logpmf(counts, 6, shares) - 2 * rate + np.log(rate)
+    objective += stats.poisson.logpmf(total, [rate, 20]).sum()
+    params = {"shares": shares, "rate": rate, "free": 20}
+    samples = assert_agrees(claimed(model, params, objective, counts, total, jacobian=True)).samples
+    np.testing.assert_allclose(np.mean(samples["shares"], axis=0), shares, atol=0.02)
+    assert np.mean(samples["rate"]) == pytest.approx(4 / 3, abs=0.1)
+
+
+def test_a_prior_that_is_narrower_than_its_declared_support():
+    def model(x):
+        prior = dist.TransformedDistribution(dist.HalfNormal(3.0), AffineTransform(1, 1))
+        mean = numpyro.sample("mean", prior)
+        sd = numpyro.param("sd", 1.0, constraint=constraints.positive)
+        numpyro.sample("x", dist.Normal(mean, sd), obs=x)
+
+    def on_the_edge(sd):
+        objective = stats.halfnorm.logpdf(0, 0, 3) + stats.norm.logpdf(x, 1, sd).sum()
+        return claimed(model, {"mean": 1 + 1e-12, "sd": sd}, objective, x)
+
+    x = q(30)
+    best = np.sqrt(np.mean((x - 1) ** 2))
+    assert np.min(assert_agrees(on_the_edge(best)).samples["mean"]) > 1
+    assert compare(on_the_edge(1.1 * best), KEY, num_starts=0, num_samples=0).verdict == "disagrees"
+
+
+def test_an_angle_has_no_edge():
+    def model(x):
+        loc = numpyro.param("loc", 0.0, constraint=constraints.circular)
+        numpyro.sample("x", dist.VonMises(loc, 2.0), obs=x)
+
+    def at(loc):
+        return claimed(model, {"loc": loc}, stats.vonmises.logpdf(x, 2, loc).sum(), x)
+
+    x = np.angle(np.exp(1j * (-3.13 + q(30) / 2)))
+    comparison = assert_agrees(at(-3.13))
+    assert comparison.rows[0].sd == pytest.approx(0.137, rel=0.15)
+    assert np.abs(comparison.samples["loc"]).max() <= np.pi
+    beyond = compare(at(np.pi), KEY, num_starts=0, num_samples=0)
+    assert beyond.verdict == "disagrees"
+    assert beyond.map_params["loc"] == pytest.approx(-3.13, abs=1e-4)
+
+
+@jax.custom_vjp
+def reverse_only(a):
+    return jax.lax.stop_gradient(a)
+
+
+reverse_only.defvjp(lambda a: (a, None), lambda _, slope: (slope,))
+
+
+def forward_only(a):
+    return jax.lax.while_loop(lambda x: x[0] < 1, lambda x: (x[0] + 1, x[1] + a), (0, 0.0))[1]
+
+
+@pytest.mark.parametrize(
+    ("identity", "verdict"),
+    [
+        (reverse_only, "disagrees"),
+        (forward_only, "disagrees"),
+        (lambda a: jax.lax.cond(a > 0, lambda: a, lambda: -(jnp.sqrt(-a) ** 2)), "disagrees"),
+        (lambda a: reverse_only(forward_only(a)), "cannot tell"),
+    ],
+    ids=["custom_vjp", "while_loop", "cond", "neither mode"],
+)
+def test_a_slope_is_found_in_whichever_mode_has_one(identity, verdict):
+    def model(x):
+        numpyro.sample("x", dist.Normal(identity(numpyro.param("a", 1.0))), obs=x)
+
+    fit = claimed(model, {"a": 1}, stats.norm.logpdf(2, 1), np.array([2.0]))
+    comparison = compare(fit, KEY, num_starts=0, num_samples=0)
+    assert comparison.verdict == verdict
+    assert verdict == "cannot tell" or comparison.map_params["a"] == pytest.approx(2, abs=1e-4)

@@ -14,7 +14,8 @@ from numpyro.distributions import constraints
 from scipy import stats
 
 from jaxem.compare.density import Density
-from jaxem.compare.program import CannotCheck, Program
+from jaxem.compare.program import Program
+from jaxem.compare.record import CannotCheck
 from jaxem.compare.surface import Surface
 
 NAN = np.nan
@@ -275,17 +276,6 @@ def crossed(y):
         numpyro.sample("y", dist.Normal(mean[a] * mean[b]), obs=y.reshape(2, 2))
 
 
-def second_order(y):
-    mean, _, move = declare()
-
-    def step(previous, y):
-        z = numpyro.sample("z", dist.Categorical(move[previous[0]]))
-        numpyro.sample("y", dist.Normal(mean[z]), obs=y)
-        return (previous[1], z), None
-
-    scan(step, (0, 0), y, history=2)
-
-
 def too_large(y):
     with numpyro.plate("rows", 4):
         total = sum(numpyro.sample(f"z{i}", dist.Bernoulli(0.5)) for i in range(30))
@@ -297,7 +287,6 @@ def too_large(y):
     [
         (rows_interact, "site 'y' reads several entries of the latent 'z'"),
         (crossed, "latents 'a', 'b' form neither"),
-        (second_order, "site 'z' reads several entries of the latent 'z'"),
         (too_large, "site 'y' needs a table of 4,294,967,296"),
     ],
 )

@@ -9,7 +9,8 @@ import numpy as np
 from jaxem.arrays import result
 from jaxem.compare.density import Density
 from jaxem.compare.nuts import MAX_DIVERGENT, PRIORS, count_divergences, run_nuts
-from jaxem.compare.program import Arrays, CannotCheck, Program
+from jaxem.compare.program import Program
+from jaxem.compare.record import Arrays, CannotCheck
 from jaxem.compare.report import Comparison, Row, Verdict, summarise
 from jaxem.compare.space import Space
 from jaxem.compare.surface import Peak
@@ -88,7 +89,8 @@ class _Check:
             for name, value in program.outline.declared.items()
         }
         self.density = Density(program, [self.params, space.nearby(self.params, self.rng)])
-        self.evaluate = jax.jit(lambda params: (self.density(params), space.contains(params)))
+        self.jacobian = getattr(fit.em, "jacobian", False)
+        self.evaluate = jax.jit(lambda params: (self._objective(params), space.contains(params)))
         self.objective = float(self.evaluate(self.params)[0])
         if not np.isfinite(self.objective):
             sites = "".join(f", at site '{name}'" for name in self.density.faulty_sites[:1])
@@ -117,7 +119,9 @@ class _Check:
 
     def by_search(self, num_starts: int, warmup: int, samples: int, chains: int) -> Comparison:
         space = self.space
-        terrain = Terrain(self.density, space, self.params, self._within_space, self.rng)
+        terrain = Terrain(
+            self.density, self._objective, space, self.params, self._within_space, self.rng
+        )
         starts = [space.unconstrain(self.declared), *(terrain.far() for _ in range(num_starts))]
         mcmc, draws, divergences = None, {}, 0
         if samples:
@@ -125,16 +129,17 @@ class _Check:
             divergences = count_divergences(mcmc)
             raw = jax.device_get(mcmc.get_samples(group_by_chain=True))
             draws = {name: np.concatenate(raw[name]) for name in self.params}
-            draws = align(draws, self.params, terrain.symmetries)
+            draws = self._aligned(draws, terrain)
             # The sampler may have wandered to a higher hill.
             some = [_draw(draws, i) for i in range(0, chains * samples, 4)]
             starts.append(space.unconstrain(max(some, key=lambda p: float(self.evaluate(p)[0]))))
 
         peak, objection, set_aside = self._ascend(terrain, starts)
         best = {name: value[None] for name, value in space.constrain(peak.free).items()}
-        map_params = _draw(align(best, self.params, terrain.symmetries), 0)
+        map_params = _draw(self._aligned(best, terrain), 0)
         by_chain = {name: x.reshape(chains, samples, *x.shape[1:]) for name, x in draws.items()}
-        rows = summarise(self.params, map_params, by_chain)
+        beside_fit = (space.wound(each, self.params) for each in (map_params, by_chain))
+        rows = summarise(self.params, *beside_fit)
         verdict, reason = _sampler_verdict(rows, divergences, chains * samples)
         if objection:
             verdict, reason = "disagrees", objection
@@ -156,6 +161,15 @@ class _Check:
             priors={name: PRIORS[kind] for name, kind in space.priors.items()},
             rows=rows,
         )
+
+    def _objective(self, params: Arrays) -> jax.Array:
+        return self.density(params) + (self.space.numpyro_jacobian(params) if self.jacobian else 0)
+
+    def _aligned(self, stacks: Arrays, terrain: Terrain) -> Arrays:
+        """Stacks of parameters with the fit's labels, matching angles around their circle."""
+        wound = self.space.wound
+        aligned = align(wound(stacks), wound(self.params), terrain.symmetries)
+        return wound(aligned, dict.fromkeys(aligned, 0.0))
 
     def _within_space(self, params: Arrays) -> float:
         value, inside = self.evaluate(params)

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logsumexp
 
-from jaxem.compare.program import CannotCheck
+from jaxem.compare.record import CannotCheck
 
 
 @dataclass(frozen=True, eq=False)
 class Slot:
     """A set of a latent's cells, of which any one density reads at most one.
 
-    Outside a scan that is the whole site. Inside, the even and the odd steps are a slot each,
-    since a transition reads one of either.
+    Outside a scan that is the whole site. Inside, the steps take turns in `period` slots: a
+    transition of order 1 reads one even step and one odd step.
     """
 
     site: str
@@ -25,7 +25,8 @@ class Slot:
     cells: np.ndarray  # flat positions in the site
     weights: np.ndarray  # of every cell of the site
     scan: int | None = None
-    parity: int = 0
+    period: int = 1
+    phase: int = 0
 
 
 @dataclass(frozen=True)
@@ -54,19 +55,33 @@ def sum_out(factors: list[Factor], slots: list[Slot]) -> jax.Array:
     """The weighted log of the sum over all `slots`, which come in program order."""
     factors = [factor.only(factor.weights > 0) for factor in factors]
     while slots:
+        sites: dict[str, list[Slot]] = {}
         chains: dict[tuple, list[Slot]] = {}
         for slot in slots:
+            sites.setdefault(slot.site, []).append(slot)
             if slot.scan is not None:
                 chains.setdefault((slot.scan, slot.shape), []).append(slot)
         # Children go before their parents, so that nested weights nest.
-        for chosen in [[slot] for slot in reversed(slots)] + list(chains.values()):
-            if (remaining := _eliminate(factors, chosen)) is not None:
+        ways = [(_cell_by_cell, own) for own in reversed(sites.values())]
+        for way, chosen in [*ways, *((_eliminate, chain) for chain in chains.values())]:
+            if (remaining := way(factors, chosen)) is not None:
                 factors, slots = remaining, [slot for slot in slots if slot not in chosen]
                 break
         else:
             names = ", ".join(sorted({repr(slot.site) for slot in slots}))
             raise CannotCheck(f"the latents {names} form neither nested plates nor a simple chain")
     return sum((factor.table @ factor.weights for factor in factors), jnp.zeros(()))
+
+
+def _cell_by_cell(factors: list[Factor], own: list[Slot]) -> list[Factor] | None:
+    """Sum out all the slots of one site. None if a density links two of them, as in a chain."""
+    if any((np.sum([f.reading([slot]) >= 0 for slot in own], 0) > 1).any() for f in factors):
+        return None
+    for slot in own:
+        if (remaining := _eliminate(factors, [slot])) is None:
+            return None
+        factors = remaining
+    return factors
 
 
 def _eliminate(factors: list[Factor], chosen: list[Slot]) -> list[Factor] | None:
@@ -85,7 +100,7 @@ def _eliminate(factors: list[Factor], chosen: list[Slot]) -> list[Factor] | None
         for slot, cell in factor.reads.items():
             both = (last >= 0) & (cell >= 0)
             if slot in chosen:
-                if not np.isin(last[both] - cell[both], (0, num_units)).all():
+                if not np.isin(last[both] - cell[both], num_units * np.arange(first.period)).all():
                     return None
             elif both.any():
                 unit = position[last[both]] % num_units
@@ -94,7 +109,7 @@ def _eliminate(factors: list[Factor], chosen: list[Slot]) -> list[Factor] | None
                 if (known[unit] != cell[both]).any():
                     return None
 
-    order = [*sorted(chosen, key=lambda slot: slot.parity), *reads]
+    order = [*sorted(chosen, key=lambda slot: slot.phase), *reads]
     total = jnp.zeros([slot.size for slot in order] + [len(cells)])
     remaining = []
     for factor, last in touched:
@@ -124,17 +139,25 @@ def _arranged(table: jax.Array, has: list[Slot], order: list[Slot]) -> jax.Array
 
 
 def _forward(table: jax.Array, chain: list[Slot]) -> jax.Array:
-    """The forward algorithm, on a table with axes (even slots, odd slots, other slots, cells)."""
-    even, odd = ([slot for slot in chain if slot.parity == parity] for parity in (0, 1))
-    if [slot.site for slot in even] != [slot.site for slot in odd]:
+    """The forward algorithm, on a table with axes (each phase's slots, other slots, cells)."""
+    period, length = chain[0].period, chain[0].shape[0]
+    phases = [[slot for slot in chain if slot.phase == phase] for phase in range(period)]
+    if len({tuple(slot.site for slot in slots) for slots in phases}) > 1:
         raise CannotCheck(f"the states of '{chain[0].site}' do not form a simple chain")
-    states, length = prod(slot.size for slot in even), chain[0].shape[0]
-    table = table.reshape(states, states, *table.shape[len(chain) : -1], length, -1)
+    states = prod(slot.size for slot in phases[0])
+    table = table.reshape(*[states] * period, *table.shape[len(chain) : -1], length, -1)
     table = jnp.moveaxis(table, -2, 0)
-    is_odd = (np.arange(length) % 2 == 1).reshape(-1, *[1] * (table.ndim - 1))
-    moves = jnp.where(is_odd, table, table.swapaxes(1, 2))  # time, from, to
+    # At each time, put the states in order from the oldest to the present one.
+    axes = np.arange(1, period + 1)
+    phase_of = (np.arange(length) % period).reshape(-1, *[1] * (table.ndim - 1))
+    moves = table
+    for phase in range(period - 1):
+        turned = jnp.moveaxis(table, np.roll(axes, -phase - 1).tolist(), axes.tolist())
+        moves = jnp.where(phase_of == phase, turned, moves)
 
     def advance(alpha: jax.Array, move: jax.Array) -> tuple[jax.Array, None]:
-        return logsumexp(alpha[:, None] + move, 0), None
+        return logsumexp(jnp.expand_dims(alpha, period - 1) + move, 0), None
 
-    return logsumexp(jax.lax.scan(advance, moves[0, 0], moves[1:])[0], 0)
+    # Nothing reads the states before the first, so any distribution will do for them.
+    before = jnp.full(moves.shape[2:], -(period - 1) * np.log(states))
+    return logsumexp(jax.lax.scan(advance, before, moves)[0], tuple(range(period - 1)))

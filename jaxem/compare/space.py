@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import biject_to, constraints
 
-from jaxem.compare.program import Arrays, CannotCheck, Record
+from jaxem.compare.record import Arrays, CannotCheck, Record
+from jaxem.compare.supports import elementary
 
 # Where a value on a boundary is put: far enough to change nothing, near enough to stay finite.
 EDGE = 30.0
@@ -56,21 +57,57 @@ class _Simplex:
         return (logs - (logs * self.pivot).sum(-1, keepdims=True))[self.free]
 
 
+class _Angles:
+    """The real line wound around the circle, so that no angle lies on an edge."""
+
+    def __init__(self, fitted: np.ndarray):
+        self.shape, self.size = fitted.shape, fitted.size
+        angles = np.sort(fitted, axis=None)
+        gaps = np.diff(angles, append=angles[0] + 2 * np.pi)
+        self.middle = angles[gaps.argmax()] + gaps.max() / 2 + np.pi  # opposite the widest gap
+
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return _wound(free.reshape(self.shape), 0.0), jnp.zeros(())
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        return _wound(value, self.middle).ravel()
+
+
+def _wound(angle: Any, centre: Any) -> Any:
+    """The same angle, within half a turn of `centre`."""
+    return centre + (angle - centre + np.pi) % (2 * np.pi) - np.pi
+
+
+def _narrowed(declared: Any, bounds: tuple[np.ndarray, np.ndarray] | None) -> Any:
+    """The constraint that these bounds make, if they make one; otherwise the declared one."""
+    if bounds is None or not (bounds[0] < bounds[1]).all():
+        return declared
+    low, high = bounds
+    if np.isfinite(low).all() and np.isfinite(high).all():
+        return constraints.interval(low, high)
+    if np.isfinite(low).all() and np.isinf(high).all():
+        return constraints.greater_than(low)
+    if np.isinf(low).all() and np.isfinite(high).all():
+        return constraints.less_than(high)
+    return declared
+
+
 class Space:
     """Maps between a dict of constrained parameters and a free vector."""
 
     def __init__(self, outline: Record, fitted: Arrays):
         self._constraints = outline.constraints
-        self._maps: dict[str, _Bijection | _Simplex] = {}
+        self._maps: dict[str, _Bijection | _Simplex | _Angles] = {}
         self._zeros: Arrays = {}
         self.priors: dict[str, str] = {}  # "own", "flat" or "normal"
         for name in (name for name in fitted if name in outline.constraints):
-            base, value = outline.constraints[name], fitted[name]
-            while isinstance(base, constraints.independent):
-                base = base.base_constraint
+            base = _narrowed(elementary(outline.constraints[name]), outline.bounds.get(name))
+            value = fitted[name]
             if isinstance(base, type(constraints.simplex)):
                 self._zeros[name] = np.broadcast_to(outline.declared.get(name, 1) == 0, value.shape)
                 self._maps[name] = _Simplex(value, ~self._zeros[name])
+            elif isinstance(base, type(constraints.circular)):
+                self._maps[name] = _Angles(value)
             else:
                 try:
                     self._maps[name] = _Bijection(base, value.shape)
@@ -82,6 +119,11 @@ class Space:
         self._ends = np.cumsum(sizes)
         self.size = sum(sizes)
         self.is_normal = np.repeat(np.array(list(self.priors.values()), str), sizes) == "normal"
+        self._angles = {name: x for name, x in self._maps.items() if isinstance(x, _Angles)}
+        # A longer step than a radian could come full circle.
+        self.longest_steps = np.repeat(
+            [1.0 if n in self._angles else np.inf for n in self._maps], sizes
+        )
         self._unconstrain = jax.jit(
             lambda params: [part.unconstrain(params[name]) for name, part in self._maps.items()]
         )
@@ -95,6 +137,26 @@ class Space:
             if self.priors[name] != "normal":
                 log_jacobian += term
         return params, log_jacobian
+
+    def numpyro_jacobian(self, params: Arrays) -> jax.Array:
+        """The log Jacobian of NumPyro's own bijections, over the sites that have a prior."""
+        total = jnp.zeros(())
+        for name in (name for name, prior in self.priors.items() if prior == "own"):
+            support, value = elementary(self._constraints[name]), params[name]
+            if isinstance(support, type(constraints.simplex)):  # Undoing the sticks loses digits.
+                total += jnp.log(value).sum()
+            else:
+                transform = biject_to(support)
+                total += jnp.sum(transform.log_abs_det_jacobian(transform.inv(value), value))
+        return total
+
+    def wound(self, params: Arrays, centres: Arrays | None = None) -> Arrays:
+        """These parameters, or stacks of them, with each angle within half a turn of its centre.
+
+        By default the circle is cut far from all of a site's fitted angles.
+        """
+        centres = centres or {name: part.middle for name, part in self._angles.items()}
+        return {n: _wound(x, centres[n]) if n in self._angles else x for n, x in params.items()}
 
     def constrain(self, free: np.ndarray) -> Arrays:
         params = jax.device_get(self._constrain(free))

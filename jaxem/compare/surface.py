@@ -1,12 +1,13 @@
 """The objective over free parameters: its scale in each coordinate, and gradient ascent."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxem.compare.program import CannotCheck
+from jaxem.compare.program import describe
+from jaxem.compare.record import CannotCheck
 
 
 class Peak(NamedTuple):
@@ -17,14 +18,30 @@ class Peak(NamedTuple):
 class Surface:
     """A function to maximise. Units come from the function itself, so none are assumed."""
 
-    def __init__(self, objective: Callable[[jax.Array], jax.Array], start: np.ndarray):
-        self._evaluate = jax.jit(jax.value_and_grad(objective))
-        # NaN padding spoils a reverse-mode gradient (0 times NaN), but not a forward-mode one.
-        self.forward_mode = not np.isfinite(self(start)[1]).all()
-        if self.forward_mode:
-            self._evaluate = jax.jit(lambda free: (objective(free), jax.jacfwd(objective)(free)))
-            if not np.isfinite(self(start)[1]).all():
-                raise CannotCheck("the objective has no finite gradient at EM's parameters")
+    def __init__(
+        self,
+        objective: Callable[[jax.Array], jax.Array],
+        start: np.ndarray,
+        longest_steps: Any = np.inf,
+    ):
+        self._longest_steps = longest_steps
+        # NaN padding (0 times NaN) and a `while_loop` defeat only reverse mode, and a
+        # `custom_vjp` only forward mode.
+        modes = {
+            False: jax.value_and_grad(objective),
+            True: lambda free: (objective(free), jax.jacfwd(objective)(free)),
+        }
+        causes = []
+        for forward_mode, evaluate in modes.items():
+            self.forward_mode, self._evaluate = forward_mode, jax.jit(evaluate)
+            try:
+                if np.isfinite(self(start)[1]).all():
+                    return
+            except (TypeError, ValueError, NotImplementedError) as error:
+                causes.append(f" ({describe(error)})")
+        raise CannotCheck(
+            f"the objective has no finite gradient at EM's parameters{''.join(causes[:1])}"
+        )
 
     def __call__(self, free: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = self._evaluate(free)
@@ -47,7 +64,7 @@ class Surface:
     def steps(self, free: np.ndarray) -> np.ndarray:
         """About one standard error in each coordinate, with the others held; 1 if it is idle."""
         steps = np.abs([self.reach(free, index, 0.5) for index in range(len(free))])
-        return np.where(np.isfinite(steps), steps, 1.0)
+        return np.minimum(np.where(np.isfinite(steps), steps, 1.0), self._longest_steps)
 
     def inside(self, free: np.ndarray) -> np.ndarray:
         """Bring coordinates that have run off to a boundary back to where they matter."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
+import jax
 import numpy as np
 
 from jaxem.compare.density import Density
-from jaxem.compare.program import Arrays
+from jaxem.compare.record import Arrays
 from jaxem.compare.space import Space
 from jaxem.compare.surface import Surface
 from jaxem.relabel import find_symmetries
@@ -13,6 +14,9 @@ from jaxem.relabel import find_symmetries
 
 class Terrain:
     """What starts and weak priors are made from. All vectors are free parameters.
+
+    The surface is that of `objective`, which may add a Jacobian to the posterior's `density`.
+    `within_space` is the same objective, but NaN outside the constraints.
 
     Attributes:
         fitted: the fit.
@@ -24,17 +28,20 @@ class Terrain:
     def __init__(
         self,
         density: Density,
+        objective: Callable[[Arrays], jax.Array],
         space: Space,
         params: Arrays,
-        objective: Callable[[Arrays], float],
+        within_space: Callable[[Arrays], float],
         rng: np.random.Generator,
     ):
         self.density, self.space, self._rng = density, space, rng
         self.fitted = space.unconstrain(params)
-        self.surface = Surface(lambda free: density(space.with_jacobian(free)[0]), self.fitted)
+        self.surface = Surface(
+            lambda free: objective(space.with_jacobian(free)[0]), self.fitted, space.longest_steps
+        )
         self.origin = self.surface.inside(self.fitted)
         self.steps = self.surface.steps(self.origin)
-        self.symmetries = find_symmetries(objective, space.constrain(self.near(1.0)))
+        self.symmetries = find_symmetries(within_space, space.constrain(self.near(1.0)))
         inner = space.constrain(self.origin)
         copies = [
             space.unconstrain(symmetry.permute(inner, np.roll(symmetry.labels, shift)))
