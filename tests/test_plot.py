@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,12 +14,14 @@ import numpyro.distributions as dist
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from numpyro.contrib.control_flow import scan
 from scipy import stats
 
 import jaxem
 from cases import CASES
 from jaxem import plot
 from jaxem.compare.report import Row
+from jaxem.plot.components import Components
 from support import KEY, q
 
 # Not valid mathtext, so drawing fails if a name is ever parsed.
@@ -41,6 +44,13 @@ def line(ax, label):
 def at_optimum(name):
     case = CASES[name]
     return jaxem.EM(case.model).at(case.params, *case.args, **case.kwargs)
+
+
+def stand_in(model, *args):
+    """What a figure reads of a fit with no latents, at the declared values."""
+    return SimpleNamespace(
+        model=model, args=args, kwargs={}, params={}, latent_sites=[], decode=dict
+    )
 
 
 def mixture(x):
@@ -146,3 +156,32 @@ def test_marginals_mark_the_estimate():
         assert [each.get_xdata()[0] for each in ax.lines] == marks
     with pytest.raises(ValueError, match="no NUTS draws"):
         plot.marginals(replace(comparison, samples={}))
+
+
+def test_density_of_a_subclass_is_its_own_and_zero_outside_a_wrapped_support():
+    class Halved(dist.MixtureSameFamily):
+        def log_prob(self, value):
+            return super().log_prob(value) - np.log(2)
+
+    def model(x):
+        parts = dist.Exponential(numpyro.param("rate", jnp.ones(2)))
+        parts = dist.TransformedDistribution(parts, dist.transforms.AffineTransform(1.0, 1.0))
+        with numpyro.plate("rows", len(x)):
+            numpyro.sample("x", Halved(dist.Categorical(jnp.ones(2) / 2), parts), obs=x)
+
+    fit = stand_in(model, np.array([1.01, 2.0, 5.0]))
+    x, curve = line(drawn(plot.density, fit), "fit")
+    np.testing.assert_allclose(curve, stats.expon.pdf(x, 1) / 2, rtol=1e-6)
+
+
+def test_the_steps_past_a_short_series_are_not_drawn_as_data():
+    def model(y):
+        def step(carry, _):
+            numpyro.sample("y", dist.Normal())
+            return carry, None
+
+        with numpyro.handlers.condition(data={"y": y}):
+            scan(step, 0, None, length=5)
+
+    data = Components(stand_in(model, q(3)), None).data
+    np.testing.assert_allclose(data, [*q(3), np.nan, np.nan], atol=1e-6)

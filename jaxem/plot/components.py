@@ -8,10 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from numpyro import handlers
+from numpyro.primitives import Messenger
 
 from jaxem.errors import ModelError
 from jaxem.fit import Fit
-from jaxem.simulation import arguments_with, arrays_of, unwrap
+from jaxem.locking import running_model
+from jaxem.simulation import arguments_with, arrays_of
+from jaxem.simulation.distributions import parts_of, unwrap
+from jaxem.simulation.redraw import explanation
 
 
 def only(names: list[str], chosen: str | None, kind: str) -> str:
@@ -51,6 +55,8 @@ class Components:
         own = trace[observed[self.site]]
         base, present = unwrap(own["fn"])
         self.data = np.where(present, np.asarray(own["value"], float), np.nan)
+        if own["steps"] is not None:  # NumPyro draws the steps past the end of a series.
+            self.data[int(own["steps"]) :] = np.nan
         scale = np.asarray(own["scale"])
         self.weights = np.broadcast_to(
             scale.reshape(scale.shape + (1,) * own["fn"].event_dim), self.data.shape
@@ -59,9 +65,9 @@ class Components:
         self._parts, self._axis = [base], None
         count = self.posterior.shape[-1]
 
-        if isinstance(base, dist.MixtureSameFamily | dist.MixtureGeneral):
+        if type(base) in (dist.MixtureSameFamily, dist.MixtureGeneral):
             shares = np.moveaxis(np.asarray(base.mixing_distribution.probs), -1, 0)
-            if isinstance(base, dist.MixtureGeneral):
+            if type(base) is dist.MixtureGeneral:
                 self._parts = [unwrap(part)[0] for part in base.component_distributions]
             else:
                 part = base.component_distribution
@@ -73,7 +79,9 @@ class Components:
             traces = [_sites(fit, {latent: np.full(shape, low + k)}) for k in range(count)]
             self._parts = [unwrap(t[observed[self.site]]["fn"])[0] for t in traces]
             choice, present = unwrap(trace[latent]["fn"])
-            if trace[latent]["scanned"]:
+            if not present.any():  # Its own distribution then says nothing.
+                shares = self.posterior.reshape(-1, count).mean(0)
+            elif trace[latent]["scanned"]:
                 shares = self.posterior[np.broadcast_to(present, shape)].mean(0)
             else:
                 shares = np.exp([choice.log_prob(jnp.array(low + k)) for k in range(count)])
@@ -91,10 +99,24 @@ class Components:
         return [jnp.take(x, k, self._axis, mode="clip") for k, x in enumerate(values)]
 
 
+class _SeriesLengths(Messenger):
+    """Notes how many steps a `condition` around a scan gives each of its sites."""
+
+    def postprocess_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "control_flow":
+            sites = msg["value"][1][0].trace
+            for _, source in msg["kwargs"]["substitute_stack"]:
+                for name in sites.keys() & (source if isinstance(source, dict) else ()):
+                    if jnp.ndim(source[name]) == jnp.ndim(sites[name]["value"]):
+                        sites[name]["steps"] = len(source[name])
+
+
 def _sites(fit: Fit, latents: dict[str, Any]) -> dict[str, dict[str, Any]]:
     def run(arrays: Any, values: Any) -> Any:
         args, kwargs = arguments_with(fit, arrays)
-        model = handlers.substitute(handlers.seed(fit.model, 0), values)
+        model = handlers.substitute(handlers.seed(_SeriesLengths(fit.model), 0), values)
+        with running_model():
+            trace = handlers.trace(model).get_trace(*args, **kwargs)
         return {
             name: {
                 "fn": site["fn"],
@@ -102,13 +124,24 @@ def _sites(fit: Fit, latents: dict[str, Any]) -> dict[str, dict[str, Any]]:
                 "scale": 1.0 if site["scale"] is None else site["scale"],
                 "observed": site["is_observed"],
                 "scanned": site.get("_control_flow_done", False),
+                "steps": site.get("steps"),
             }
-            for name, site in handlers.trace(model).get_trace(*args, **kwargs).items()
+            for name, site in trace.items()
             if site["type"] == "sample"
         }
 
     inputs = jax.tree.map(jnp.array, (arrays_of(fit), fit.params | latents))
-    try:  # Traced first, since NumPyro rejects a concrete weight of 0 and NaN padding.
-        return jax.jit(run)(*inputs)
-    except jax.errors.JAXTypeError:
-        return run(*inputs)
+    try:
+        try:  # Traced first, since NumPyro rejects a concrete weight of 0 and NaN padding.
+            sites = jax.jit(run)(*inputs)
+        except jax.errors.JAXTypeError:
+            sites = jax.tree.map(lambda leaf: leaf, run(*inputs))  # a copy, to be changed below
+    except TypeError as error:
+        raise ModelError(
+            f"This figure needs a model that runs under `Predictive`{explanation(error)}."
+        ) from error
+    # A copy of a distribution forgets to validate, and would have density outside its support.
+    for site in sites.values():
+        for part in parts_of(site["fn"]):
+            part._validate_args = True
+    return sites
