@@ -64,6 +64,20 @@ def float_type() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64)
 
 
+def real(value: Any) -> Any:
+    return jnp.asarray(value).astype(float_type())
+
+
+def promote(value: Any, ndim: int) -> Any:
+    """An array with leading axes of size 1, up to this many axes."""
+    value = jnp.asarray(value)
+    return value.reshape((1,) * (ndim - value.ndim) + value.shape)
+
+
+def is_key(leaf: Any) -> bool:
+    return is_array(leaf) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def result(tree: Any) -> Any:
     """Hand arrays to the caller with all their digits. Call it outside `precision`."""
 
@@ -101,6 +115,11 @@ def _is_table(value: Any) -> bool:
     )
 
 
+def _is_number(cell: Any) -> bool:
+    is_numeric = cell is None or isinstance(cell, int | float | np.number | np.bool_)
+    return is_numeric and not isinstance(cell, np.timedelta64)
+
+
 def _clean_leaf(leaf: Any) -> Any:
     if isinstance(leaf, np.ma.MaskedArray):
         leaf = np.ma.filled(leaf.astype(float), np.nan) if np.ma.is_masked(leaf) else leaf.data
@@ -108,8 +127,13 @@ def _clean_leaf(leaf: Any) -> Any:
         leaf = _numbers(leaf)
     elif isinstance(leaf, np.ndarray) and leaf.dtype == object:
         leaf = _numbers(leaf.tolist())
-    if not is_array(leaf):
+    if not is_array(leaf) or is_key(leaf):
         return leaf
+    if leaf.dtype.kind in "mM":
+        raise DataError(
+            f"An argument holds {leaf.dtype} values. Give times as numbers in a unit of your "
+            "choice, as in `durations / np.timedelta64(1, 'D')`."
+        )
     for kind, widest in ((jnp.floating, np.float64), (jnp.integer, np.int64)):
         if jnp.issubdtype(leaf.dtype, kind):
             wide = jax.dtypes.canonicalize_dtype(widest)
@@ -136,7 +160,7 @@ def _numbers(table: Any) -> Any:
     if values.dtype != object:
         return values
     for index, cell in np.ndenumerate(values):
-        if not (cell is None or isinstance(cell, int | float | np.number | np.bool_)):
+        if not _is_number(cell):
             raise DataError(
                 f"An argument holds {cell!r} at index {index}, which is not a number. "
                 "Code categories as integers from 0, and missing cells as NaN."

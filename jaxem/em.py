@@ -1,7 +1,7 @@
 """The public entry point: a model and its options."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from jaxem.call import Call
 from jaxem.errors import ConvergenceWarning, DataError
 from jaxem.explain import Explanation, explain
 from jaxem.fit import Fit
+from jaxem.program.read import Model
 from jaxem.solve import diagnosis, driver
 from jaxem.solve.ascent import Settings, State
 from jaxem.solve.starts import as_declared, given_values, interior
@@ -45,6 +46,9 @@ class EM:
         dtype: float64 or float32. Under a caller's transformation, precision is the caller's.
         progress_bar: by default it appears once a run has lasted a few seconds.
         mesh: devices that share the rows.
+        jacobian: take the mode of each `sample` site in its unconstrained space, where a sparse
+            Dirichlet or Beta prior has one too.
+        latents: with `()`, a continuous `sample` that would be refused as a latent is a parameter.
     """
 
     model: Callable[..., Any]
@@ -57,6 +61,8 @@ class EM:
     dtype: Any = np.float64
     progress_bar: bool | None = None
     mesh: jax.sharding.Mesh | None = None
+    jacobian: bool = False
+    latents: Collection[str] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.model):
@@ -73,6 +79,11 @@ class EM:
             raise ValueError(f"`dtype` must be float64 or float32; got {self.dtype!r}.")
 
     @property
+    def _model(self) -> Model:
+        names = [self.latents] if isinstance(self.latents, str) else self.latents
+        return Model(self.model, bool(self.jacobian), None if names is None else tuple(names))
+
+    @property
     def options(self) -> driver.Options:
         default = 2_000 if self.accelerate else 10_000
         steps = default if self.max_steps is None else int(self.max_steps)
@@ -83,7 +94,7 @@ class EM:
     def run(self, key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
         """Fit the model to these arguments. The same key gives the same fit."""
         with precision(self.dtype), self._progress() as watch:
-            call = Call.of(self.model, args, kwargs)
+            call = Call.of(self._model, args, kwargs)
             problem, declared, _ = call.bound()
             start = driver.Start(given_values(problem, declared, self.init_params or {}), declared)
             solution = driver.solve(problem, _checked(key), start, self.options, watch)
@@ -97,12 +108,13 @@ class EM:
                 "`run_batches` reads from the host, so it cannot be transformed. Use `run`."
             )
         with precision(self.dtype), self._progress() as watch:
-            source = Batches(self.model, batches)
+            source = Batches(self._model, batches)
             problem, declared, _ = source.bound
             start = driver.Start(given_values(problem, declared, self.init_params or {}), declared)
             solution = driver.solve_batches(source, _checked(key), start, self.options, watch)
             message = self._report(problem, solution, key)
-        return Fit.of(self, Call(self.model, [], None, source.bound), problem, solution, message)
+        call = Call.without_data(self._model, source.columns, source.bound)
+        return Fit.of(self, call, problem, solution, message)
 
     def at(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Fit:
         """A fit at these parameters, without iterating."""
@@ -111,7 +123,7 @@ class EM:
     def init(self, key: jax.Array, /, *args: Any, **kwargs: Any) -> EMState:
         """The state at the first start, for `update`."""
         with precision(self.dtype):
-            problem, declared, _ = Call.of(self.model, args, kwargs).bound()
+            problem, declared, _ = Call.of(self._model, args, kwargs).bound()
             start = interior(
                 problem, given_values(problem, declared, self.init_params or {}), np.False_
             )
@@ -120,7 +132,7 @@ class EM:
     def update(self, state: EMState, /, *args: Any, **kwargs: Any) -> tuple[EMState, Any]:
         """One plain EM step. As in `SVI`, also the loss: minus the objective before the step."""
         with precision(self.dtype):
-            problem, declared, _ = Call.of(self.model, args, kwargs).bound()
+            problem, declared, _ = Call.of(self._model, args, kwargs).bound()
             params, loss = driver.single_step(
                 problem, given_values(problem, declared, state.params)
             )
@@ -133,7 +145,7 @@ class EM:
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """The E-step, the statistics and each parameter's update, for these arguments."""
         with precision(self.dtype):
-            return explain(Call.of(self.model, args, kwargs).bound().problem.plan)
+            return explain(Call.of(self._model, args, kwargs).bound().problem.plan)
 
     @contextmanager
     def _progress(self) -> Iterator[driver.Watch]:

@@ -8,6 +8,7 @@ from jaxem.estep.schedule import Step
 from jaxem.mstep.rules import RULES
 from jaxem.mstep.updates import Update
 from jaxem.program.layout import latent_axis
+from jaxem.program.roles import Role
 from jaxem.sweep.plan import Part, Plan
 from jaxem.terms.base import Term
 
@@ -23,8 +24,12 @@ _NUMERICAL = {
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """Reads as a derivation. `updates[name]` has `closed_form`, `method` and `reason`."""
+    """Reads as a derivation.
 
+    `roles[name]` is a site's role. `updates[name]` has `closed_form`, `method` and `reason`.
+    """
+
+    roles: dict[str, Role]
     updates: dict[str, Update]
     text: str
 
@@ -35,6 +40,7 @@ class Explanation:
 def explain(plan: Plan) -> Explanation:
     priors = [f"the {p.distribution} log density at {p.name!r}" for p in plan.description.priors]
     sections = {
+        "Sites": [f"{name!r}: {role}." for name, role in plan.description.roles.items()],
         "Objective": [
             "The log-likelihood, with every latent summed out"
             + (f", plus {' and '.join(priors)}." if priors else ".")
@@ -44,7 +50,7 @@ def explain(plan: Plan) -> Explanation:
         ]
         or ["There is no discrete latent, so every responsibility is 1."],
         "Expected statistics: sums over the rows, each weighted by its responsibility": list(
-            dict.fromkeys(map(_statistics, plan.terms))
+            dict.fromkeys(_statistics(term) for term in plan.terms if not term.site.hidden)
         ),
         "M-step: maximise Q, the expected log joint density under that posterior": [
             "Q plus the posterior's entropy lies below the objective and touches it at the "
@@ -56,7 +62,7 @@ def explain(plan: Plan) -> Explanation:
     }
     wrap = textwrap.TextWrapper(96, "  - ", "    ").fill
     text = "\n\n".join("\n".join([title, *map(wrap, lines)]) for title, lines in sections.items())
-    return Explanation(plan.updates, text)
+    return Explanation(dict(plan.description.roles), plan.updates, text)
 
 
 def _elimination(part: Part, step: Step) -> str:
@@ -65,7 +71,10 @@ def _elimination(part: Part, step: Step) -> str:
         for m in part.group.members
         if m.site.role == "latent" and latent_axis(m.own) in step.latents
     ]
-    names = " and ".join(f"{m.site.name!r} ({m.own.settings['size']} values)" for m in members)
+    names = " and ".join(
+        f"{m.own.name if m.site.hidden else m.site.name!r} ({m.own.settings['size']} values)"
+        for m in members
+    )
     if step.chain:
         return f"{names}: a Markov chain, summed over every path by forward-backward."
     sites = dict.fromkeys(repr(t.site.name) for t in part.terms if step.latents[0] in t.latents)

@@ -11,13 +11,14 @@ import numpy as np
 from jaxem.arrays import is_traced, precision, result, under_transform
 from jaxem.call import Call
 from jaxem.errors import DataError, ModelError
+from jaxem.frames import Columns
 from jaxem.solve import diagnosis, driver, information
 from jaxem.solve.driver import Solution, Starts
 from jaxem.solve.starts import as_declared, given_values
 from jaxem.solve.status import Status
 from jaxem.summary import summary
 from jaxem.sweep import queries
-from jaxem.sweep.impute import impute, missing_counts
+from jaxem.sweep.impute import impute, missing_counts, require_indices_in_range
 from jaxem.sweep.problem import Problem
 
 
@@ -57,9 +58,11 @@ class Fit:
         return Fit(as_declared(problem, params), *rest, call, em, message)  # type: ignore[call-arg]
 
     @staticmethod
-    def at(em: Any, params: Mapping[str, Any], args: Any, kwargs: Any) -> "Fit":
+    def at(
+        em: Any, params: Mapping[str, Any], args: Any, kwargs: Any, columns: Columns = ()
+    ) -> "Fit":
         with precision(em.dtype):
-            call = Call.of(em.model, args, kwargs)
+            call = Call.of(em._model, args, kwargs, columns)
             problem, declared, _ = call.bound()
             absent = [
                 n
@@ -75,7 +78,7 @@ class Fit:
 
     @property
     def model(self) -> Callable[..., Any]:
-        return self._call.model
+        return self._call.model.function
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -155,6 +158,7 @@ class Fit:
 
         def fill(problem: Problem, params: Any) -> Any:
             constants = self._call.bound().constants
+            require_indices_in_range(problem.plan, site, constants)
             filled, finite = impute(
                 problem, params, site, tuple(constants), list(constants.values())
             )
@@ -175,9 +179,17 @@ class Fit:
         """The frequency weight of each independent unit."""
         return self._ask(lambda problem, _: queries.unit_weights(problem))
 
+    def _resampled_units(self) -> np.ndarray:
+        """Which units the bootstrap draws. A term outside the units' plate is held fixed."""
+        with precision(self.em.dtype):
+            return queries.resampled_units(self._call.bound().problem)
+
+    def _require_unchanged(self) -> None:
+        self._call.require_unchanged()
+
     def with_data(self, /, *args: Any, **kwargs: Any) -> "Fit":
-        """The same parameters on other data."""
-        moved = Fit.at(self.em, self.params, args, kwargs)
+        """The same parameters on other data. A frame's columns are matched by name."""
+        moved = Fit.at(self.em, self.params, args, kwargs, self._call.columns)
         return replace(moved, _code=self._code)
 
     def refit(self, weights: Any) -> "Fit":
@@ -188,7 +200,8 @@ class Fit:
             solution = driver.solve_reweighted(
                 problem, start, jnp.asarray(weights), self.em.options.settings
             )
-        return Fit.of(self.em, Call(self.model, [], None), problem, solution, None)
+        call = Call.without_data(self._call.model, self._call.columns)
+        return Fit.of(self.em, call, problem, solution, None)
 
     def lower_bound(self, params: Mapping[str, Any]) -> Any:
         """The function that the next M-step maximises, at `params` (some or all of them).
@@ -202,7 +215,10 @@ class Fit:
         )
 
     def standard_errors(self) -> dict[str, Any]:
-        """From observed information. NaN on a boundary, or where the data do not settle a value."""
+        """From observed information.
+
+        NaN away from an optimum, on a boundary, or where the data do not settle a value.
+        """
         return self._ask(lambda *state: as_declared(state[0], information.standard_errors(*state)))
 
     @property

@@ -63,6 +63,8 @@ def likelihood_ratio_test(
     Replicates that fail are left out, counted and warned of.
     """
     replicates.require_sound("likelihood_ratio_test", num_replicates, null_fit, fit)
+    null_fit._require_unchanged()
+    fit._require_unchanged()
     if null_fit.num_params > fit.num_params:
         raise ValueError(
             f"The null has {null_fit.num_params} free parameters and the alternative only "

@@ -77,6 +77,12 @@ def _cholesky_slope(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return lower, matmul(lower, (jnp.tril(white) + jnp.tril(white, -1)) / 2)
 
 
+def cholesky_of_lower(matrix: Array, **_: Any) -> Array:
+    """Stands in for JAX's primitive, which reads one triangle and fails as a whole."""
+    lower = cholesky(jnp.tril(matrix) + jnp.tril(matrix, -1).mT)
+    return jnp.where(lower[..., -1:, -1:] > 0, lower, jnp.nan)
+
+
 def triangular_solve(
     a: Array,
     b: Array,

@@ -74,7 +74,8 @@ def bootstrap(fit: Fit, key: jax.Array, *, num_replicates: int = 200) -> Bootstr
     so the spread is that of this optimum. Those that fail are left out, counted and warned of.
     """
     replicates.require_sound("bootstrap", num_replicates, fit)
-    weights = np.asarray(fit.unit_weights(), float)
+    every, drawn = np.asarray(fit.unit_weights(), float), fit._resampled_units()
+    weights = every[drawn]
     total = weights.sum()
     if np.count_nonzero(weights) < 2:
         raise DataError(
@@ -99,7 +100,9 @@ def bootstrap(fit: Fit, key: jax.Array, *, num_replicates: int = 200) -> Bootstr
     size, batches = round(total), []
     with precision(fit.em.dtype), replicates.progress(fit, num_replicates) as bar:
         for done in range(0, num_replicates, width):
-            batches.append(batch(rng.multinomial(size, weights / total, width) * (total / size)))
+            counts = np.tile(every, (width, 1))
+            counts[:, drawn] = rng.multinomial(size, weights / total, width) * (total / size)
+            batches.append(batch(counts))
             bar.update(min(width, num_replicates - done))
     draws, outcomes = jax.tree.map(lambda *x: np.concatenate(x)[:num_replicates], *batches)
     sound = outcomes == Status.CONVERGED
@@ -121,6 +124,7 @@ def _by_path(params: dict[str, Any]) -> Params:
 def _relabelled(fit: Fit, draws: dict[str, Any]) -> dict[str, Any]:
     stacks, tree = _by_path(draws), jax.tree.structure(draws)
     if np.dtype(fit.em.dtype) != np.float64:
+        fit._require_unchanged()
         fit = replace(fit.em, dtype=np.float64).at(fit.params, *fit.args, **fit.kwargs)
     # What holds in every replicate may be a constraint: a structural zero, or an ordering.
     zeros = {name: (stack == 0).all(0) for name, stack in stacks.items()}

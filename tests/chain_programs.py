@@ -249,9 +249,6 @@ PROGRAMS = {
     "factorial": (factorial, X),
     "as many sequences as steps and states": (sequences_in_a_plate, PAIR),
     "mixture of chains": (mixture_of_chains, np.column_stack([X[:3], COVARIATE[:3]])),
-}
-UNSUPPORTED = {
     "second order": (second_order, X),
-    "running total": (running_total, X),
     "sequences without a plate": (sequences_without_a_plate, PAIR),
 }

@@ -5,6 +5,7 @@ import re
 
 import jax
 import numpy as np
+import pytest
 from scipy import optimize, special, stats
 
 import brute
@@ -28,6 +29,12 @@ Y_SD = q(200).std()
 def run(model, *args, **kwargs):
     """A fit with default settings."""
     return jaxem.EM(model).run(KEY, *args, **kwargs)
+
+
+def score(model, *args):
+    """The log-likelihood at the first start."""
+    em = jaxem.EM(model)
+    return em.at(em.init(KEY, *args).params, *args).log_likelihood
 
 
 def plain_em(model, num_steps, start=None):
@@ -67,10 +74,26 @@ def assert_params(params, expected, **tolerance):
         np.testing.assert_allclose(params[name], value, err_msg=name, **tolerance)
 
 
+def _assert_rising(objectives):
+    objectives = np.asarray(objectives)
+    assert np.isfinite(objectives).all()
+    assert (np.diff(objectives) >= -1e-10 * (1 + np.abs(objectives[1:]))).all()
+
+
 def assert_never_falls(fit):
-    history = np.asarray(fit.history)
-    assert np.isfinite(history).all()
-    assert (np.diff(history) >= -1e-10 * (1 + np.abs(history[1:]))).all()
+    """The history holds each objective as computed, so a step that lost would show."""
+    _assert_rising(fit.history)
+    assert fit.history[-1] == fit.objective
+
+
+def assert_updates_never_fall(em, objective, *args, **kwargs):
+    """Along plain EM steps, by an `objective` of the parameters that is computed elsewhere."""
+    state, objectives = em.init(KEY, *args, **kwargs), []
+    for _ in range(8):
+        objectives.append(objective({name: np.asarray(x) for name, x in state.params.items()}))
+        state, _ = em.update(state, *args, **kwargs)
+    _assert_rising(objectives)
+    assert objectives[-1] > objectives[0]
 
 
 def assert_names(error, *words):
@@ -79,15 +102,14 @@ def assert_names(error, *words):
         assert re.search(rf"(?<!\w)(?:{word})(?!\w)", str(error)), f"{word!r} is not in: {error}"
 
 
-def assert_right_or_refused(site, model, params, *args):
-    """For programs that jaxem need not support, but may not get wrong."""
-    table = brute.tabulate(model, params, *args)
-    try:
-        fit = jaxem.EM(model).at(params, *args)
-    except jaxem.ModelError as error:
-        assert_names(error, site)
-    else:
-        brute.assert_matches(fit, table)
+def assert_right(model, params, *args):
+    brute.assert_matches(jaxem.EM(model).at(params, *args), brute.tabulate(model, params, *args))
+
+
+def assert_refused(site, model, params, *args):
+    with pytest.raises(jaxem.ModelError) as refusal:
+        jaxem.EM(model).at(params, *args)
+    assert_names(refusal.value, site)
 
 
 @contextlib.contextmanager

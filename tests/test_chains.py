@@ -20,17 +20,17 @@ from cases import CASES
 from chain_programs import (
     PARAMS,
     PROGRAMS,
-    UNSUPPORTED,
     X,
     factorial,
     mixture_of_chains,
     params_of,
     partly_labelled,
+    running_total,
     stationary,
 )
 from jaxem.models import gaussian_hmm, poisson_hmm
 from jaxem.models.parts import positive, real, simplex
-from support import KEY, arrays, assert_params, assert_right_or_refused, plain_em, q, run
+from support import KEY, arrays, assert_params, assert_refused, plain_em, q, run
 
 POISSON = {name: PARAMS[name] for name in ("initial", "transition", "rate")}
 SEQUENCES = [np.array([4.0]), np.array([0.0, 5, 3, 1]), np.array([2.0, 0, 1, 7, 4, 6, 2, 0, 3])]
@@ -63,10 +63,8 @@ def test_against_every_path(name):
     assert_matches_every_path(jaxem.EM(model).at(params, *args), table)
 
 
-@pytest.mark.parametrize("name", UNSUPPORTED)
-def test_longer_memory_and_undeclared_axes(name):
-    model, *args = UNSUPPORTED[name]
-    assert_right_or_refused("state|x", model, params_of(model, *args), *args)
+def test_a_running_total_is_refused():
+    assert_refused("state", running_total, params_of(running_total, X), X)
 
 
 def test_partly_labelled_states():

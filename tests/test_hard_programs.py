@@ -19,7 +19,8 @@ from support import (
     arrays,
     assert_names,
     assert_never_falls,
-    assert_right_or_refused,
+    assert_refused,
+    assert_right,
     maximum,
     mixture_log_likelihood,
     q,
@@ -141,9 +142,13 @@ def one_latent_for_all(x):
     numpyro.sample("x", dist.Normal(real("mean", 2)[z], 1.0), obs=x)
 
 
-@pytest.mark.parametrize("model", [vector_in_a_plate, rows_without_a_plate, one_latent_for_all])
+@pytest.mark.parametrize("model", [rows_without_a_plate, one_latent_for_all])
 def test_undeclared_axes(model):
-    assert_right_or_refused("x|z", model, TWO_MEANS, q(9).reshape(3, 3))
+    assert_right(model, TWO_MEANS, q(9).reshape(3, 3))
+
+
+def test_an_undeclared_axis_as_long_as_the_plate_is_refused():
+    assert_refused("x", vector_in_a_plate, TWO_MEANS, q(9).reshape(3, 3))
 
 
 INTERACTIONS = {
@@ -160,7 +165,7 @@ INTERACTIONS = {
 @pytest.mark.parametrize("name", INTERACTIONS)
 @pytest.mark.parametrize("rows", [2, 5])
 def test_a_latent_read_from_another_row(name, rows):
-    assert_right_or_refused("x|z", mixture_with(INTERACTIONS[name]), TWO_MEANS, q(rows))
+    assert_refused("z", mixture_with(INTERACTIONS[name]), TWO_MEANS, q(rows))
 
 
 @pytest.mark.parametrize("rows", [5, 20_011])

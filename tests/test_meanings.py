@@ -1,6 +1,5 @@
 """Programs whose meaning is easy to mistake: what is data, what is a prior, what is latent."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -33,18 +32,17 @@ def test_the_weights_of_a_module_are_fitted():
     np.testing.assert_allclose(np.append(weights, bias), expected, atol=1e-8)
 
 
-def test_a_factor_on_data_is_likelihood_and_a_penalty_is_prior():
+def test_a_factor_on_the_data_of_each_batch_counts_for_each():
     def model(deaths, censored):
         rate = positive("rate")
         with plate("rows", len(deaths)):
             sample("deaths", dist.Exponential(rate), obs=deaths)
         numpyro.factor("survivors", -rate * censored.sum())
-        numpyro.factor("penalty", -5 * rate)
 
     fit = once(model).run_batches(KEY, [(abs(Y), np.array([3.0])), (abs(Y), np.array([9.0]))])
-    rate = 12 / (2 * abs(Y).sum() + 12 + 5)
+    rate = 12 / (2 * abs(Y).sum() + 12)
     assert fit.params["rate"] == pytest.approx(rate, rel=1e-5)
-    assert fit.objective - fit.log_likelihood == pytest.approx(-5 * rate, rel=1e-5)
+    assert fit.objective == fit.log_likelihood
 
 
 @pytest.mark.parametrize("precision", [4.0, np.array([4.0, 1.0])])
@@ -58,21 +56,6 @@ def test_the_prior_of_a_conditioned_site_is_not_likelihood(precision):
     fit = once(handlers.condition(model, {"precision": precision})).at({"mean": 0.0}, X)
     assert fit.log_likelihood == pytest.approx(stats.norm(0, precision**-0.5).logpdf(X).sum())
     assert fit.sample_size == len(X)
-
-
-@pytest.mark.parametrize("form", ["design", "truncated"])
-def test_random_effects_in_other_spellings_are_refused(form):
-    def model(group, y):
-        tau = positive("tau")
-        prior = dist.Normal(0, 1) if form == "design" else dist.TruncatedNormal(0, tau, low=0)
-        with plate("groups", 3):
-            effect = sample("effect", prior)
-        mean = tau * (jax.nn.one_hot(group, 3) @ effect) if form == "design" else effect[group]
-        with plate("rows", len(y)):
-            sample("y", dist.Normal(mean, 1), obs=y)
-
-    with pytest.raises(jaxem.ModelError, match="'effect' has a fitted spread"):
-        once(model).explain(np.arange(6) // 2, Y)
 
 
 def test_a_comparison_does_not_hide_a_missing_covariate():

@@ -12,7 +12,7 @@ from scipy import stats
 import jaxem
 from jaxem import linalg, models
 from jaxem.models.parts import positive, real, simplex
-from jaxem.program import alignment, graph
+from jaxem.program import alignment, graph, jaxprs
 from support import KEY, Y_SD, Y, maximum, mixture_log_likelihood, plain_em, q, run
 
 
@@ -80,7 +80,7 @@ def test_a_link_keeps_its_own_derivative_rule():
 )
 def test_this_version_of_jax_computes_densities_from_known_operations(name):
     (rows,) = graph.placeholders([jax.ShapeDtypeStruct((7,), np.float32)])
-    log_prob = graph.derive(lambda a: getattr(dist, name)(a, a).log_prob(a), rows)
+    log_prob = jaxprs.derive(lambda a: getattr(dist, name)(a, a).log_prob(a), rows)
     assert alignment.arrivals(log_prob, 0) == {(rows, 0)}
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import jaxem
 from random_programs import generate
-from support import KEY, assert_never_falls
+from support import KEY, assert_never_falls, assert_updates_never_fall
 
 pytestmark = pytest.mark.parametrize("program", generate(24, seed=0), ids=str)
 
@@ -46,6 +46,8 @@ def test_the_likelihood_and_the_objective(program):
 
 def test_the_objective_never_falls(program):
     assert_never_falls(fitted(program)[0])
+    em = jaxem.EM(program.model, init_params=program.truth)
+    assert_updates_never_fall(em, program.objective, **program.data)
 
 
 def test_the_gradient_vanishes_at_the_fit(program):

@@ -98,10 +98,11 @@ def subsampled_plate():
         numpyro.sample("outcome", dist.Normal(mean, 1.0), obs=jnp.asarray(X)[rows])
 
 
-def present_site_reads_a_masked_latent():
+def present_site_reads_a_masked_label():
     with numpyro.plate("rows", 12):
         with handlers.mask(mask=GROUP > 0):
-            z = pick()
+            labels = np.where(GROUP > 1, np.nan, GROUP)
+            z = numpyro.sample("culprit", dist.Bernoulli(0.5), obs=labels)
         observe(real("mean", 2)[z])
 
 
@@ -157,7 +158,7 @@ def test_unsupported_programs(model):
     [
         scale_on_the_observation_alone,
         scale_on_the_latent_alone,
-        present_site_reads_a_masked_latent,
+        present_site_reads_a_masked_label,
         partly_missing_dirichlet,
         partly_missing_multinomial,
         missing_value_that_another_site_reads,

@@ -14,7 +14,7 @@ from scipy import special, stats
 
 import jaxem
 from jaxem import models
-from jaxem.program.read import read
+from jaxem.program.read import Model, read
 from support import KEY, assert_params, compilations, plain_em, run
 
 RNG = np.random.default_rng(0)
@@ -102,10 +102,10 @@ def test_a_batch_is_one_call_of_the_model_and_the_prior_counts_once():
     def model(x):
         mean = numpyro.sample("mean", dist.Normal(0, 1))
         with numpyro.plate("rows", len(x)):
-            numpyro.sample("x", dist.Normal(mean, 1), obs=x - x.min())
+            numpyro.sample("x", dist.Normal(mean, 1), obs=x - 1)
 
     fit = jaxem.EM(model).run_batches(KEY, [(np.array([1.0, 2, 6]),), (np.array([7.0, 9]),)])
-    assert fit.params["mean"] == pytest.approx((1 + 5 + 2) / (5 + 1))
+    assert fit.params["mean"] == pytest.approx((1 + 5 + 6 + 8) / (5 + 1))
 
 
 def test_the_search_on_a_subsample_does_not_lose_a_rare_category():
@@ -183,7 +183,7 @@ def test_a_second_process_finds_everything_in_the_persistent_cache(tmp_path):
 
 def test_reading_a_model_builds_no_matrix_for_each_row():
     x = np.broadcast_to(np.float32(0), (10**8, 64))  # a matrix a row would take terabytes
-    program, _ = read(models.gaussian_mixture, (x, 3), {})
+    program, _ = read(Model(models.gaussian_mixture), (x, 3), {})
     assert program.unpack()[1][1].shape == (10**8,)
     with pytest.raises(ValueError, match="invalid"):
         dist.Normal(0, -1)  # NumPyro's own validation is back on

@@ -15,6 +15,7 @@ from jaxem.compare.report import Comparison, Row, Verdict, summarise
 from jaxem.compare.space import Space
 from jaxem.compare.surface import Peak
 from jaxem.compare.terrain import Terrain
+from jaxem.fit import Fit
 from jaxem.relabel import align
 
 MIN_GAIN = 1e-3  # A smaller rise of the objective moves no estimate by 5% of its standard error.
@@ -56,6 +57,8 @@ def compare(
             "compare needs num_starts >= 0, num_warmup >= 0, num_chains >= 2, "
             "and num_samples either 0 or at least 4."
         )
+    if isinstance(fit, Fit):
+        fit._require_unchanged()
     # Far starts and long steps overflow as a matter of course.
     with jax.enable_x64(True), np.errstate(all="ignore"):
         try:
@@ -89,7 +92,7 @@ class _Check:
             for name, value in program.outline.declared.items()
         }
         self.density = Density(program, [self.params, space.nearby(self.params, self.rng)])
-        self.jacobian = getattr(fit.em, "jacobian", False)
+        self.jacobian = fit.em.jacobian
         self.evaluate = jax.jit(lambda params: (self._objective(params), space.contains(params)))
         self.objective = float(self.evaluate(self.params)[0])
         if not np.isfinite(self.objective):

@@ -15,15 +15,29 @@ from jaxem.tables import Axis, Kind, Sizes, Table, combine, keep, total, union
 
 
 class Potential(NamedTuple):
-    """A log factor. Where a latent is masked it is uniform, so that summing it out adds 0."""
+    """A log factor. Where a latent is masked it is `uniform`, so that summing it out adds 0.
+
+    Where it is `exposed`, that is masked but read, each of its values has weight 1 instead.
+    """
 
     table: Table
     present: Table | None = None
-    absent: float = 0.0
+    uniform: float = 0.0
+    exposed: Table | None = None
+
+    @property
+    def absent(self) -> Table:
+        return (
+            keep(self.exposed, Table.of(0.0), self.uniform)
+            if self.exposed
+            else Table.of(self.uniform)
+        )
 
     @property
     def dense(self) -> Table:
-        return keep(self.present, self.table, self.absent)
+        if self.present is None:
+            return self.table
+        return combine(jnp.where, self.present, self.table, self.absent)
 
     def share(self, posterior: Table) -> Table:
         return keep(self.present, posterior).sum_to(self.table.axes)
@@ -92,6 +106,9 @@ def infer(
             mask = None if step.chain.mask_of is None else tables[step.chain.mask_of].present
             message, down, exact = _chain(step, inputs, mask, plates, choice.fold_in(i), fast)
             trusted &= exact
+            if fast and mask:  # the fast kernel skips masked steps, so nothing may read them
+                for exposed in (p.exposed for p in potentials if p.exposed):
+                    trusted &= ~exposed.values.any()
         else:
             message, down = _single(step, inputs, plates, choice.fold_in(i))
         ways_down.append((down, message.axes))
@@ -141,13 +158,17 @@ def _chain(
         sorted({*step.joint.latents, *step.joint.plates} - {time, *state, *chain.previous})
     )
     is_move = [bool(set(chain.previous) & set(p.table.axes)) for p in inputs]
-    # Skipping masked steps spares a table of every move at every step.
+    # The kernels mask the moves themselves, which spares a table of every move at every step.
+    masked = [p for p, moves in zip(inputs, is_move, strict=True) if moves and p.present]
+    skips = fast and choice.mode == "sum"
     inputs = [
         p._replace(present=None) if mask and moves else p
         for p, moves in zip(inputs, is_move, strict=True)
     ]
     moves = total(p.dense for p, moves in zip(inputs, is_move, strict=True) if moves)
     emission = total(p.dense for p, moves in zip(inputs, is_move, strict=True) if not moves)
+    if mask and not skips:
+        emission += keep(mask.map(jnp.logical_not), total(p.absent for p in masked))
 
     def flat(table: Table, *groups: tuple[Axis, ...]) -> Any:
         values = table.full([axis for group in groups for axis in group], sizes)
@@ -166,16 +187,16 @@ def _chain(
     arrays = (
         flat(moves, *spans),
         flat(emission, (time,), state, batch),
-        flat(mask or Table.of(True), (time,), batch),
     )
+    present = flat(mask, (time,), batch) if mask else None
     trusted: Any = True
     if choice.mode == "filter":
         outer = math.prod(sizes[axis] for axis in batch if axis.kind == Kind.LATENT)
-        message, forward = markov.filtered(*arrays, outer)
-    elif fast and choice.mode == "sum":
-        message, forward, trusted = scaled(*arrays)
+        message, forward = markov.filtered(*arrays, present, outer)
+    elif skips:
+        message, forward, trusted = scaled(*arrays, flat(mask or Table.of(True), (time,), batch))
     else:
-        message, forward = markov.in_logs(*arrays, choice)
+        message, forward = markov.in_logs(*arrays, present, choice)
 
     def down(above: Table) -> tuple[list[Table], Table]:
         states, pairs = forward(flat(above, chain.first, batch))
@@ -184,7 +205,7 @@ def _chain(
             p.share(paired if moves else posterior)
             for p, moves in zip(inputs, is_move, strict=True)
         ]
-        if mask:
+        if mask and skips:
             posterior = combine(jnp.where, mask, posterior, posterior.reduce(jnp.mean, state))
         return parts, posterior
 

@@ -4,7 +4,7 @@ With T later steps, K states and B chains:
 
     transition  (T or 1, K, K, B or 1)   log potential of moving from one state to the next
     emission    (T, K, B)                log potential of the state at each step
-    present     (T, B)                   steps that exist; the others are skipped
+    present     (T, B)                   where it applies; elsewhere every move has weight 1
 
 Each kernel returns log p(later steps | first state), of shape (K, B), and a function from the first
 state's posterior to the posteriors of the states, and of the moves in the shape of `transition`.
@@ -23,27 +23,31 @@ from jaxem.families.base import safe_log
 Down = Callable[[Array], tuple[Array, Array]]
 
 
+def _moves(transition: Array, own: Array | None, there: Array | None) -> Array:
+    """One step's log potentials, given its own if they vary."""
+    moves = transition[0] if own is None else own
+    return moves if there is None else jnp.where(there, moves, 0)
+
+
 def in_logs(
-    transition: Array, emission: Array, present: Array, choice: Choice
+    transition: Array, emission: Array, present: Array | None, choice: Choice
 ) -> tuple[Array, Down]:
     """Exact for any potentials, and the kernel for decoding and drawing."""
     varying = transition if len(transition) > 1 else None
 
-    def joint(move: Array | None, ahead: Array) -> Array:
-        return (transition[0] if move is None else move) + ahead
-
     def back(behind: Array, step: Any) -> tuple[Array, Any]:
         move, emitted, there = step
         ahead = emitted + behind
-        message = Choice("max" if choice.mode == "max" else "sum")(joint(move, ahead), 1)[0]
+        joint = _moves(transition, move, there) + ahead
+        message = Choice("max" if choice.mode == "max" else "sum")(joint, 1)[0]
         peak = lax.stop_gradient(message.max(0))
-        return jnp.where(there, message - peak, behind), (ahead, jnp.where(there, peak, 0))
+        return message - peak, (ahead, peak)
 
     last = jnp.zeros_like(emission[0])
     message, (aheads, peaks) = lax.scan(back, last, (varying, emission, present), reverse=True)
 
-    def advance(state: Array, t: Array, move: Array | None, ahead: Array) -> tuple[Array, Array]:
-        pairs = state[:, None] * choice.fold_in(t)(joint(move, ahead), 1)[1]
+    def advance(state: Array, t: Array, moves: Array, ahead: Array) -> tuple[Array, Array]:
+        pairs = state[:, None] * choice.fold_in(t)(moves + ahead, 1)[1]
         return pairs.sum(0), pairs
 
     return message + peaks.sum(0), lambda first: _forward(
@@ -51,13 +55,13 @@ def in_logs(
     )
 
 
-def filtered(transition: Array, emission: Array, present: Array, outer: int) -> tuple[Array, Down]:
+def filtered(
+    transition: Array, emission: Array, present: Array | None, outer: int
+) -> tuple[Array, Down]:
     """Posteriors given the steps so far. Each `outer` chains are alternatives for one sequence."""
 
-    def advance(
-        log_state: Array, _: Array, move: Array | None, emitted: Array
-    ) -> tuple[Array, Array]:
-        joint = log_state[:, None] + (transition[0] if move is None else move) + emitted
+    def advance(log_state: Array, _: Array, moves: Array, emitted: Array) -> tuple[Array, Array]:
+        joint = log_state[:, None] + moves + emitted
         joint = jax.nn.log_softmax(joint.reshape(len(joint) ** 2 * outer, -1), 0).reshape(
             joint.shape
         )
@@ -75,17 +79,16 @@ def _forward(
     first: Array,
     transition: Array,
     inputs: Array,
-    present: Array,
+    present: Array | None,
 ) -> tuple[Array, Array]:
     varying = transition if len(transition) > 1 else None
 
     def step(carry: tuple[Array, Array], current: Any) -> tuple[tuple[Array, Array], Any]:
         (state, moves), (t, move, given, there) = carry, current
-        after, pairs = advance(state, t, move, given)
-        pairs = jnp.where(there, pairs, 0)
+        after, pairs = advance(state, t, _moves(transition, move, there), given)
+        pairs = pairs if there is None else jnp.where(there, pairs, 0)
         pairs = pairs if transition.shape[-1] > 1 else pairs.sum(-1, keepdims=True)
-        state = jnp.where(there, after, state)
-        return (state, moves + pairs), (state, None if move is None else pairs)
+        return (after, moves + pairs), (after, None if move is None else pairs)
 
     steps = jnp.arange(len(inputs)), varying, inputs, present
     (_, moves), (states, each) = lax.scan(step, (first, jnp.zeros_like(transition[0])), steps)

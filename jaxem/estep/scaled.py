@@ -23,7 +23,7 @@ def _apply(matrix: Array, vectors: Array) -> Array:
 
 
 def scaled(transition: Array, emission: Array, present: Array) -> tuple[Array, Down, Array]:
-    """Also says whether underflow left the result exact."""
+    """Skips the steps that are not present. Also says whether underflow left the result exact."""
     length, states, chains = emission.shape
     pieces = min(LANES // chains, length // WARM_UP)
     cut = _Pieces(length, pieces if pieces >= 4 else 1, chains)

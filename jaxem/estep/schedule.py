@@ -26,7 +26,7 @@ class Chain:
     previous: tuple[Axis, ...]
     first: tuple[Axis, ...]
     mask_of: int | None
-    """A table whose mask covers the whole state, so that masked steps can be skipped."""
+    """A table whose mask covers the whole state, and every site that reads the previous one."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,8 @@ def schedule(group: Group, factors: list[Factor]) -> Schedule:
             shared = len(masks) == 1 and not any(
                 m and any(v.op == "latent" for v in m.reads) for m in masks
             )
+            states, before = {owners[a] for a in latents}, {carried[a] for a in latents}
+            shared &= all(i in states or not each.latents & before for i, each in enumerate(spans))
             first = tuple(latent_axis(nodes[axis], "first") for axis in latents)
             chain = Chain(
                 time, tuple(carried[a] for a in latents), first, owners[chosen] if shared else None

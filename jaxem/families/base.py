@@ -1,7 +1,7 @@
 """What jaxem needs to know about a distribution to fit it from statistics."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,13 +18,18 @@ def log_zero() -> float:
     return -(float(np.finfo(float_type()).max) ** 0.5)
 
 
+def smallest() -> float:
+    """The least that an estimate which must stay above 0 can be. Its square does not underflow."""
+    return float(np.finfo(float_type()).tiny) ** 0.5
+
+
 def is_log_zero(log_value: Any) -> Any:
     return log_value <= 1e-6 * log_zero()
 
 
 def reported(log_value: Array) -> Array:
-    """A log density with the stand-in for log 0 turned back into minus infinity."""
-    return jnp.where(is_log_zero(log_value), -jnp.inf, log_value)
+    """A log density with the stand-in for log 0, and its negative, turned back into infinity."""
+    return jnp.where(is_log_zero(-abs(log_value)), jnp.copysign(jnp.inf, log_value), log_value)
 
 
 def safe_log(value: Array) -> Array:
@@ -59,6 +64,9 @@ class Family:
     log_base: Callable[[Array, Any], Array] | None = None
     transform: Callable[[Array], Array] | None = None
     """Applied to the data once, before `statistics`."""
+    poles: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
+    """By argument, the values whose density is 0 or unbounded unless that argument is exactly 1.
+    They count as outside the support where it is fitted."""
     event_ndim: int = 0
     rows_statistic: int = -1
     """For a continuous family, which statistic is the constant 1."""
@@ -75,8 +83,7 @@ class Family:
         statistics = self.statistics(x, natural.shape[-1] if trials is None else trials)
         return (natural * jnp.moveaxis(statistics, 0, -1)).sum(-1)
 
-    def log_density(self, arguments: Arguments, value: Array) -> Array:
-        """The whole log density, for a family without trials."""
+    def log_density(self, arguments: Arguments, value: Array, trials: Array | None = None) -> Array:
         x = self.transform(value) if self.transform else value
-        base = self.log_base(value, None) if self.log_base else 0
-        return self.log_kernel(arguments, x, None) + base
+        base = self.log_base(value, trials) if self.log_base else 0
+        return self.log_kernel(arguments, x, trials) + base

@@ -102,3 +102,15 @@ CONJUGATES: dict[type, Conjugate] = {
         },
     ),
 }
+
+
+WITH_JACOBIAN: dict[type, Callable[[Any], Any]] = {
+    dist.Beta: lambda prior: dist.Beta(prior.concentration1 + 1, prior.concentration0 + 1),
+    dist.Dirichlet: lambda prior: dist.Dirichlet(prior.concentration + 1),
+    dist.Exponential: lambda prior: dist.Gamma(2.0, prior.rate),
+    dist.Gamma: lambda prior: dist.Gamma(prior.concentration + 1, prior.rate),
+    dist.InverseGamma: lambda prior: dist.InverseGamma(prior.concentration - 1, prior.rate),
+    dist.Normal: lambda prior: prior,
+    dist.MultivariateNormal: lambda prior: prior,
+}
+"""Up to a constant, each prior times the Jacobian of NumPyro's transform onto its support."""

@@ -1,6 +1,7 @@
 """Families for positive values, proportions and angles."""
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from jax.scipy.special import gammaln, i0e
@@ -40,8 +41,8 @@ FAMILIES: dict[type, Family] = {
         arguments={"rate": 0},
         natural=lambda arguments: pack(jnp.log(arguments["rate"]), -arguments["rate"]),
         statistics=lambda x, _: jnp.stack([jnp.ones_like(x), x]),
-        in_support=lambda x, _: x >= 0,
-        support="0 or more",
+        in_support=lambda x, _: x > 0,
+        support="above 0",
         expectations="rows and their total",
         mean=lambda arguments, _: 1 / arguments["rate"],
         rows_statistic=0,
@@ -62,8 +63,9 @@ FAMILIES: dict[type, Family] = {
         arguments={"concentration1": 0, "concentration0": 0},
         natural=lambda a: _dirichlet(pack(a["concentration1"], a["concentration0"])),
         statistics=lambda x, _: _log_shares(jnp.stack([x, 1 - x])),
-        in_support=lambda x, _: (x > 0) & (x < 1),
-        support="strictly between 0 and 1",
+        in_support=lambda x, _: (x >= 0) & (x <= 1),
+        poles={"concentration1": lambda x: x == 0, "concentration0": lambda x: x == 1},
+        support="from 0 to 1, and not at an end whose concentration is fitted",
         expectations="log x, log (1 - x) and rows",
         mean=lambda a, _: a["concentration1"] / (a["concentration1"] + a["concentration0"]),
     ),
@@ -72,8 +74,9 @@ FAMILIES: dict[type, Family] = {
         arguments={"concentration": 1},
         natural=lambda arguments: _dirichlet(arguments["concentration"]),
         statistics=lambda x, _: _log_shares(x),
-        in_support=lambda x, _: (x > 0).all(-1) & (abs(x.sum(-1) - 1) <= SIMPLEX_SLACK),
-        support="positive shares that sum to 1",
+        in_support=lambda x, _: (x >= 0).all(-1) & (abs(x.sum(-1) - 1) <= SIMPLEX_SLACK),
+        poles={"concentration": lambda x: (x == 0).any(-1)},
+        support="shares that sum to 1, and above 0 if the concentration is fitted",
         expectations="log x and rows",
         mean=lambda a, _: a["concentration"] / a["concentration"].sum(-1, keepdims=True),
         event_ndim=1,
@@ -83,8 +86,8 @@ FAMILIES: dict[type, Family] = {
         arguments={"loc": 0, "concentration": 0},
         natural=_von_mises,
         statistics=lambda x, _: jnp.stack([jnp.cos(x), jnp.sin(x), jnp.ones_like(x)]),
-        in_support=lambda x, _: abs(x) <= 2 * jnp.pi + 1e-6,
-        support="an angle in radians",
+        in_support=lambda x, _: abs(x) <= float(np.float32(np.pi)),
+        support="an angle from -pi to pi, such as `(x + pi) % (2 * pi) - pi`",
         expectations="cos x, sin x and rows",
     ),
 }

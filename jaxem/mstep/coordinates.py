@@ -1,99 +1,19 @@
-"""Unconstrained coordinates for parameters, in which any step keeps every constraint.
-
-Probabilities are squares of coordinates, not exponentials. A boundary optimum is then an ordinary
-point at a finite distance, and a structural zero stays at 0.
-"""
+"""All parameters as one unconstrained vector."""
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.distributions import biject_to, constraints
 
-from jaxem import linalg
 from jaxem.arrays import float_type
+from jaxem.mstep.charts import Chart, Circle, wrapped
 from jaxem.program.sites import Domain
 
 Params = dict[str, Array]
-
-_CONSTRAINTS = {
-    "real": constraints.real,
-    "positive": constraints.positive,
-    "positive_definite": constraints.positive_definite,
-    "cholesky": constraints.lower_cholesky,
-}
-
-
-@dataclass(frozen=True)
-class Chart:
-    """Coordinates for one parameter."""
-
-    domain: Domain
-    shape: tuple[int, ...]
-    detail: Any
-    """An interval's ends, a simplex's entries that may be above 0, or a NumPyro constraint."""
-
-    @property
-    def _transform(self) -> Any:
-        return biject_to(_CONSTRAINTS.get(self.domain, self.detail))
-
-    @property
-    def _ends(self) -> Any:
-        return self.detail if self.domain == "interval" else (0, 1)
-
-    @property
-    def coordinate_shape(self) -> tuple[int, ...]:
-        if self.domain in ("unit", "interval", "simplex"):
-            return self.shape
-        return tuple(self._transform.inverse_shape(self.shape))
-
-    @property
-    def edges(self) -> tuple[float, float]:
-        """The coordinates at which the parameter meets a boundary."""
-        if self.domain in ("unit", "interval"):
-            return 0, np.pi / 2
-        return (0 if self.domain == "simplex" else -np.inf), np.inf
-
-    def locate(self, value: Array) -> Array:
-        if self.domain == "simplex":
-            return jnp.sqrt(value)
-        if self.domain in ("unit", "interval"):
-            low, high = self._ends
-            return jnp.arctan2(
-                jnp.sqrt(jnp.maximum(value - low, 0)), jnp.sqrt(jnp.maximum(high - value, 0))
-            )
-        if self.domain == "real":
-            return value
-        if self.domain == "positive_definite":
-            return replace(self, domain="cholesky").locate(linalg.cholesky(value))
-        floor = 0.9 * math.log(np.finfo(float_type()).tiny)
-        return jnp.nan_to_num(self._transform.inv(value), nan=jnp.nan, neginf=floor)
-
-    def value(self, x: Array) -> Array:
-        if self.domain == "simplex":
-            squares = jnp.where(self.detail, x * x, 0)
-            return squares / squares.sum(-1, keepdims=True)
-        if self.domain in ("unit", "interval"):
-            low, high = self._ends
-            return jnp.minimum(low + (high - low) * jnp.sin(x) ** 2, high)
-        return self._transform(x)
-
-    def tangent(self, x: Array, step: Array) -> Array:
-        """A step without the part that would change nothing."""
-        if self.domain != "simplex":
-            return step
-        step = jnp.where(self.detail, step, 0)
-        return step - x * (x * step).sum(-1, keepdims=True) / (x * x).sum(-1, keepdims=True)
-
-    def freedom(self) -> Any:
-        """The number of free values in each entry; a simplex's are spread over its row."""
-        if self.domain == "simplex":
-            return self.detail * (1 - 1 / self.detail.sum(-1, keepdims=True))
-        return np.full(self.shape, math.prod(self.coordinate_shape) / max(math.prod(self.shape), 1))
 
 
 @dataclass(frozen=True)
@@ -110,8 +30,8 @@ class Coordinates:
         return sum(math.prod(chart.coordinate_shape) for chart in self.charts.values())
 
     def constant(self, values: Mapping[str, Any]) -> np.ndarray:
-        """A vector that repeats one value for each parameter."""
-        parts = [np.full(math.prod(c.coordinate_shape), values[n]) for n, c in self.charts.items()]
+        """A vector that repeats a value over each parameter."""
+        parts = [np.full(c.coordinate_shape, values[n]).ravel() for n, c in self.charts.items()]
         return np.concatenate([np.zeros(0, bool), *parts])
 
     @property
@@ -136,12 +56,24 @@ class Coordinates:
         at, steps = self._split(x), self._split(step)
         return _join(chart.tangent(at[name], steps[name]) for name, chart in self.charts.items())
 
+    def difference(self, to: Array, start: Array) -> Array:
+        """The step from one point to another; on a circle, the short way round."""
+        step = to - start
+        return jnp.where(self._angles, wrapped(step), step) if self._angles.any() else step
+
+    @property
+    def _angles(self) -> np.ndarray:
+        return self.constant({name: type(chart) is Circle for name, chart in self.charts.items()})
+
+    @property
+    def logarithms(self) -> np.ndarray:
+        return self.constant({name: chart.logarithms for name, chart in self.charts.items()})
+
     def restrained(self, step: Array) -> Array:
-        """The step, shortened so that no positive parameter changes more than 20-fold."""
-        logs = self.constant(
-            {name: chart.domain == "positive" for name, chart in self.charts.items()}
+        """The step, shortened to a 20-fold change of any gap, and to a radian of any angle."""
+        return step / jnp.max(
+            abs(step) * (self.logarithms / 3 + self._angles).astype(step.dtype), initial=1
         )
-        return step / jnp.max(abs(step) * logs / 3, initial=1)
 
     def inside(self, x: Array) -> Array:
         """The nearest point off every boundary, where the slope is 0 whichever way data pull."""
@@ -156,8 +88,11 @@ def _join(parts: Iterable[Array]) -> Array:
     return jnp.concatenate([jnp.zeros(0), *(part.ravel() for part in parts)])
 
 
+GENERIC_DOMAINS = "real", "positive", "unit", "simplex", "positive_definite", "cholesky"
+
+
 def generic_value(domain: Domain, shape: tuple[int, ...]) -> np.ndarray:
-    """An arbitrary value that meets a simple constraint."""
+    """An arbitrary value that meets the constraint, if that is one of `GENERIC_DOMAINS`."""
     values = np.random.default_rng(0).uniform(0.1, 0.4, shape)
     if domain in ("positive_definite", "cholesky"):
         return values * np.eye(shape[-1])

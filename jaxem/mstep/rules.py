@@ -6,12 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxem import linalg
-from jaxem.arrays import float_type
 from jaxem.families import gaussian
+from jaxem.families.base import smallest
 from jaxem.program.sites import Domain
 from jaxem.terms.base import Cells, Statistics, epsilon
 
@@ -33,24 +32,20 @@ class Rule:
     reason: str
 
 
-def _tiny() -> float:
-    return float(np.finfo(float_type()).tiny) ** 0.5
-
-
 def _ratio(top: Array, bottom: Array) -> Array:
     return top / jnp.where(bottom > 0, bottom, 1)
 
 
 def _share(count: Array, total: Array) -> Array:
     """EM cannot leave 0, so rounding must not put a possible outcome there."""
-    return jnp.where(count > 0, jnp.maximum(_ratio(count, total), _tiny()), 0)
+    return jnp.where(count > 0, jnp.maximum(_ratio(count, total), smallest()), 0)
 
 
 def _probability(hits: Array, misses: Array, link: Link, old: Array) -> Array:
     hits, misses = jnp.maximum(hits, 0), jnp.maximum(misses, 0)
     p, q = _share(hits, hits + misses), _share(misses, hits + misses)
     if link == "logits":
-        new = jnp.log(jnp.maximum(p, _tiny())) - jnp.log(jnp.maximum(q, _tiny()))
+        new = jnp.log(jnp.maximum(p, smallest())) - jnp.log(jnp.maximum(q, smallest()))
     else:
         new = jnp.where(q > 0, jnp.minimum(p, 1 - epsilon() ** 0.85), p)
     return jnp.where(hits + misses > 0, new, old)
@@ -61,13 +56,13 @@ def _simplex(counts: Array, _: Array, link: Link, old: Array) -> Array:
     total = counts.sum(-1, keepdims=True)
     new = _share(counts, total)
     if link == "logits":
-        new = jnp.log(jnp.maximum(new, _tiny())) + jax.nn.logsumexp(old, -1, keepdims=True)
+        new = jnp.log(jnp.maximum(new, smallest())) + jax.nn.logsumexp(old, -1, keepdims=True)
     return jnp.where(total > 0, new, old)
 
 
 def _rate(events: Array, exposure: Array, link: Any, old: Array) -> Array:
-    rate = jnp.maximum(events, 0) / jnp.maximum(exposure, _tiny() * abs(events))
-    return jnp.where((exposure > 0) | (events > 0), rate**link, old)
+    rate = jnp.maximum(events, 0) / jnp.maximum(exposure, smallest() * abs(events))
+    return jnp.where((exposure > 0) | (events > 0), jnp.maximum(rate, smallest()) ** link, old)
 
 
 def _mean_sums(

@@ -15,7 +15,7 @@ from jaxem.arrays import float_type, is_traced
 from jaxem.compiling import compiled
 from jaxem.errors import ModelError
 from jaxem.families.discrete import SIMPLEX_SLACK
-from jaxem.mstep.coordinates import generic_value
+from jaxem.mstep.coordinates import GENERIC_DOMAINS, generic_value
 from jaxem.program import Description, graph
 from jaxem.program.algebra import Affine, affine
 from jaxem.program.graph import Node
@@ -74,7 +74,7 @@ class Argument:
 
     def interpret(self, values: np.ndarray) -> Selection | None:
         tags, random, generic = values
-        if self.is_simplex and not any(p.domain in ("other", "interval") for p in self.parameters):
+        if self.is_simplex and all(p.domain in GENERIC_DOMAINS for p in self.parameters):
             self._require_simplex(generic)
         if self.form is None or not self.reads or not np.isfinite(values[:2]).all():
             return None
@@ -90,7 +90,7 @@ class Argument:
         if (abs(probs.sum(-1) - 1) > SIMPLEX_SLACK).any() and not any(
             p.domain == "simplex" for p in self.parameters
         ):
-            names = " and ".join(repr(node.name) for node in self.reads) or "them"
+            names = " and ".join(repr(node.name) for node in self.reads) or "its `probs`"
             raise ModelError(
                 f"The probabilities of site {self.term.site.name!r} need not sum to 1. Declare "
                 f"{names} with `constraint=constraints.simplex`, or divide by their sum."

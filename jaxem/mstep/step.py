@@ -141,7 +141,7 @@ def _closed_form(
         parts.append(list(update.prior.conjugate.pseudo_data[quantity, link](arguments, old)))
     top, bottom = (sum(each) for each in zip(*parts, strict=True))
     chart = coordinates.charts[name]
-    if chart.domain == "simplex":
+    if update.domain == "simplex":
         top = jnp.where(chart.detail, top, 0)
     return rule.solve(jnp.asarray(top), jnp.asarray(bottom), link, old)
 

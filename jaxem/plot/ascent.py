@@ -55,6 +55,7 @@ def bound(
     """
     if num_steps < 1:
         raise ValueError(f"`num_steps` must be at least 1; got {num_steps}.")
+    fit._require_unchanged()
     em = fit.em if start is None else replace(fit.em, init_params=start)
     states = [em.init(jax.random.key(0), *fit.args, **fit.kwargs)]
     for _ in range(num_steps):

@@ -44,6 +44,7 @@ class Components:
     def __init__(self, fit: Fit, site: str | None):
         if len(fit.latent_sites) > 1:
             raise ModelError(f"This figure shows one latent, but there are {fit.latent_sites}.")
+        fit._require_unchanged()
         latent, decoded = next(iter(fit.latent_sites), ""), fit.decode()
         trace = _sites(fit, {})
         observed = {

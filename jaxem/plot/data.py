@@ -74,7 +74,7 @@ def ellipses(
 ) -> Axes:
     """Two columns of the data, coloured by posterior, and each component at 1 and 2 deviations."""
     parts, pair = Components(fit, site), list(columns)
-    size, is_joint = parts.data.shape[-1], isinstance(parts.base, dist.MultivariateNormal)
+    size, is_joint = parts.data.shape[-1], type(parts.base) is dist.MultivariateNormal
     if parts.data.ndim < 2 or size < 2 or (parts.base.event_dim and not is_joint):
         raise ModelError(
             f"Site {parts.site!r} has no rows that are multivariate normal, or independent by "

@@ -1,27 +1,37 @@
 """From a NumPyro program to a plain description. Only this package reads handlers and jaxprs."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
 
 from jaxem.errors import ModelError
 from jaxem.program import graph
-from jaxem.program.checks import Check
+from jaxem.program.arguments import argument_checks, poison
+from jaxem.program.checks import Check, covariate_checks, unmasked, value_checks
 from jaxem.program.covariates import with_safe_covariates
 from jaxem.program.factors import Factor, factor_of
 from jaxem.program.flags import Settled, settled_conditions, with_conditions
 from jaxem.program.graph import Node
-from jaxem.program.layout import Group, lay_out
-from jaxem.program.priors import refuse_continuous_latents, split_priors
+from jaxem.program.indices import index_checks
+from jaxem.program.jaxprs import derive
+from jaxem.program.layout import Group, Placed
+from jaxem.program.masks import exposed, mask_checks
 from jaxem.program.read import Constants, Program, may_hold_nan
+from jaxem.program.roles import Role, classify
 from jaxem.program.sites import Parameter, Site
-from jaxem.program.units import checks_of, sample_size
+from jaxem.program.units import resampled, sample_size, unit_checks
 
 
 @dataclass(frozen=True, eq=False)
 class Description:
     parameters: dict[str, Parameter]
     priors: list[Site]
+    roles: dict[str, Role]
     groups: list[Group]
+    resampled: list[bool]
+    """For each group, whether it is in the units' plate and not a term that stands beside it."""
     factors: list[list[Factor]]
     """Those of each group."""
     checks: list[Check]
@@ -36,32 +46,59 @@ def describe_program(program: Program, constants: Constants) -> Description:
 
 @functools.lru_cache(maxsize=64)
 def _describe(program: Program, gappy: frozenset[str], settled: Settled) -> Description:
-    parameters, sites = with_conditions(program.unpack(), settled)
-    priors, sites = split_priors(sites)
-    if all(site.role == "latent" for site in sites):
-        raise ModelError("The model observes nothing. Pass the data to a site as `obs=`.")
-    for parameter in parameters:
-        if graph.variables(
-            (
-                parameter.declared if parameter.name not in [p.name for p in priors] else (),
-                parameter.constraint,
-            )
-        ):
+    declared, sites = with_conditions(program.unpack(), settled)
+    parameters = {parameter.name: parameter for parameter in declared}
+    priors, groups, roles = classify(parameters, sites, program.latents)
+    for name, parameter in parameters.items():
+        start = parameter.declared if roles[name] == "parameter" else None
+        if graph.variables((start, parameter.constraint)):
             raise ModelError(
-                f"The constraint or starting value of {parameter.name!r} depends on another site. "
+                f"The constraint or starting value of {name!r} depends on another site. "
                 "Declare an offset with a fixed constraint, and add the other site to it."
             )
-    groups = lay_out(sites)
-    refuse_continuous_latents(priors, parameters, groups)
-    factors = [
-        [with_safe_covariates(factor_of(m, group, m.site.name in gappy)) for m in group.members]
-        for group in groups
-    ]
+    read = {member: exposed(group, member) for group in groups for member in group.members}
+
+    def factor(member: Placed, group: Group) -> Factor:
+        extras = {"poison": poison(member.site, parameters), "exposed": read[member]}
+        return with_safe_covariates(factor_of(member, group, member.site.name in gappy, extras))
+
+    def with_poison(prior: Site) -> Site:
+        nan = poison(prior, parameters)
+        return replace(prior, log_prob=derive(jnp.add, prior.log_prob, nan)) if nan else prior
+
+    factors = [[factor(member, group) for member in group.members] for group in groups]
+    in_units = resampled(groups)
     return Description(
-        parameters={parameter.name: parameter for parameter in parameters},
-        priors=priors,
+        parameters=parameters,
+        priors=list(map(with_poison, priors)),
+        roles=roles,
         groups=groups,
+        resampled=in_units,
         factors=factors,
-        checks=[check for pair in zip(groups, factors, strict=True) for check in checks_of(*pair)],
-        sample_sizes=[sample_size(group) for group in groups],
+        checks=list(_checks(priors, groups, factors, read)),
+        sample_sizes=list(map(sample_size, groups, in_units)),
     )
+
+
+def _checks(
+    priors: list[Site],
+    groups: list[Group],
+    factors: list[list[Factor]],
+    read: dict[Placed, Node | None],
+) -> Iterator[Check]:
+    """In the order in which a failure best names its cause."""
+    for group, own in zip(groups, factors, strict=True):
+        sites = [member.site for member in group.members]
+        yield from unit_checks(group)
+        for site in sites:
+            yield from _site_checks(site)
+        yield from (each for factor in own for each in covariate_checks(factor, sites))
+        yield from (each for m in group.members for each in mask_checks(group, m, read[m]))
+    for prior in priors:
+        yield from _site_checks(prior)
+
+
+def _site_checks(site: Site) -> Iterator[Check]:
+    yield from argument_checks(site, unmasked(site))
+    yield from value_checks(site)
+    yield from index_checks(site, unmasked(site))

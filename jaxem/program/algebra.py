@@ -1,18 +1,15 @@
 """Proofs that an array is affine in some variables, or in powers of them, and its error."""
 
+import functools
 from collections.abc import Collection
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from jaxem.families.base import log_zero
-from jaxem.program.graph import Node, alter, derive, walk
+from jaxem.program.graph import MOVES, SUMS, Node, alter, walk
+from jaxem.program.jaxprs import derive
 
-_MOVES = frozenset(
-    """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather name pad reshape rev
-    scatter select_n slice split squeeze stack take_row tile transpose unstack""".split()  # noqa: SIM905
-)
-_SUMS = frozenset({"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "scatter-add"})
 _PRODUCTS = frozenset({"mul", "dot_general"})
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
 
@@ -49,10 +46,10 @@ def _apply(node: Node, operands: list[Affine], positive: Collection[Node]) -> Af
         return None
     only_moves = all(form.only_moves for form in varying)
     keeps_type = node.op == "convert_element_type" and node.dtype == node.inputs[0].dtype
-    if node.op in _MOVES or keeps_type:
+    if node.op in MOVES or keeps_type:
         return Affine(powers, only_moves)
     scales = node.op in _PRODUCTS or (node.op == "div" and operands[0].powers)
-    if node.op in _SUMS or (scales and len(varying) == 1):
+    if node.op in SUMS or (scales and len(varying) == 1):
         return Affine(powers, False)
     exponent = _exponent(node)
     if exponent and len(varying) == 1 and only_moves and set(powers) <= set(positive):
@@ -61,6 +58,7 @@ def _apply(node: Node, operands: list[Affine], positive: Collection[Node]) -> Af
     return None
 
 
+@functools.lru_cache(maxsize=4096)
 def magnitude(root: Node) -> Node:
     """The summed size of the terms that `root` adds up, which sets its rounding error."""
     if root.op in ("add", "sub"):

@@ -1,9 +1,6 @@
-"""A `scan` as ordinary sites: its first step, and all later steps side by side.
+"""A `scan` as ordinary sites: its first step, and all later steps side by side."""
 
-The later steps can stand side by side because the carry entering a step is proved to be a
-function of the previous step's latents, and of values that no latent of the chain touches.
-"""
-
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,13 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax import lax
 from numpyro import handlers
 from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.ops.pytree import PytreeTrace
 
+from jaxem.arrays import clean, real
 from jaxem.errors import DataError, ModelError
 from jaxem.program import describe, graph
+from jaxem.program.carries import Carries, StepGraph
 from jaxem.program.graph import Node
 from jaxem.program.record import Message, Recorder
 from jaxem.program.sites import Site, Step
@@ -31,6 +29,8 @@ class ChainRecorder(Recorder):
     def process_message(self, msg: Message) -> None:
         if "steps" in msg:
             msg["stop"] = True
+            if msg["value"] is None:
+                raise ModelError(f"`uncondition` cannot reach site {msg['name']!r} in its `scan`.")
             self.sites += [_with_outer_handlers(site, msg) for site in msg["steps"]]
         else:
             super().process_message(msg)
@@ -42,19 +42,22 @@ class ChainRecorder(Recorder):
         if reverse:
             raise ModelError("A `scan` with `reverse=True` is not supported. Flip its inputs.")
         inputs = jax.tree.map(jnp.asarray, inputs)
-        length = len(jax.tree.leaves(inputs)[0]) if length is None else length
-        if not length or any(len(leaf) != length for leaf in jax.tree.leaves(inputs)):
+        lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(inputs)}
+        lengths |= set() if length is None else {(int(length),)}
+        if len(lengths) != 1 or min(lengths) < (1,):
             raise DataError("The inputs of a `scan` need one length, of at least one step.")
+        ((length,),) = lengths
         inputs = inputs, jnp.arange(length)
         self.scans += 1
 
         def step(part: Step, carry: Any, current: Any) -> tuple[Any, Any, list[Site]]:
             x, t = current
-            recorder = Recorder(
-                self.anchor if part == "first" else t, self.labels, part, self.scans
-            )
-            with recorder, _given_at(t, msg["kwargs"]["substitute_stack"]):
+            anchor = t if isinstance(t, jax.core.Tracer) else self.anchor
+            recorder = Recorder(anchor, self.reading, part, self.scans)
+            self.reading.constructions.unclaimed = {}
+            with recorder, _given_at(t, length, msg["kwargs"]["substitute_stack"]):
                 carry, output = body(carry, x)
+            self.reading.constructions.unclaimed = {}
             sites = [replace(site, step=part, scan=self.scans) for site in recorder.sites]
             return carry, output, sites
 
@@ -62,147 +65,110 @@ class ChainRecorder(Recorder):
         outputs = jax.tree.map(lambda x: jnp.asarray(x)[None], output)
         steps = [[site] for site in sites]
         if length > 1:
-            carry, later, rest = self._later_steps(step, start, carry, inputs, length)
+            carry, later = self._later_steps(step, start, carry, inputs, steps)
             outputs = jax.tree.map(lambda *parts: jnp.concatenate(parts), outputs, later)
-            steps = [[*first, site] for first, site in zip(steps, rest, strict=True)]
-        replayed = {str(i): _placeholder(pair, length) for i, pair in enumerate(steps)}
+        replayed = {str(i): _placeholder(each, length) for i, each in enumerate(steps)}
         msg["value"] = (length, None, carry), (PytreeTrace(replayed), outputs)
 
     def _later_steps(
-        self, step: Callable[..., Any], start: Any, second: Any, inputs: Any, length: int
-    ) -> tuple[Any, Any, list[Site]]:
-        body = _Body(step, second, jax.tree.map(lambda x: x[0], inputs))
-        earlier, later = (
-            jax.tree.map(lambda x, s=s: x[s], inputs) for s in (slice(-1), slice(1, None))
-        )
-        free = body.free_carries(start, second, later)
-
-        def latents(part: Step) -> dict[Node, Any]:
-            return {
-                z: self.mark("latent", shape=(length - 1, *z.shape), **{**z.settings, "step": part})
-                for z in graph.variables(body.results, "latent")
-            }
-
-        stateful = [slot for slot in body.slots if slot not in free]
-        before = {slot: values[:-1] for slot, values in free.items()} | latents("previous")
-        carried = body.at_each_step([body.updates[slot] for slot in stateful], before, earlier)
-        entering = {slot: values[1:] for slot, values in free.items()}
-        entering |= dict(zip(stateful, carried, strict=True)) | latents("rest")
-        carries, outputs, sites = body.at_each_step(body.results, entering, later)
-        sites = [replace(s, shape=(length - 1, *s.shape), plates=(None, *s.plates)) for s in sites]
-        return jax.tree.map(lambda x: x[-1], carries), outputs, sites
-
-
-class _Body:
-    """The graph of one later step."""
-
-    def __init__(self, step: Callable[..., Any], carry: Any, current: Any) -> None:
-        closed, shapes = jax.make_jaxpr(lambda *a: step("rest", *a), return_shape=True)(
-            carry, current
-        )
-        arguments = graph.placeholders(closed.in_avals)
-        self.captured: dict[Node, Any] = {}
-
-        def lift(value: Any) -> Node:
-            position = len(arguments) + len(self.captured)
-            captured = graph.node("argument", value.shape, value.dtype, position=position)
-            self.captured[captured] = value
-            return captured
-
-        results = graph.from_jaxpr(closed, arguments, lift)
-        self.results = jax.tree.unflatten(jax.tree.structure(shapes), results)
-        count = len(jax.tree.leaves(carry))
-        self.slots, self.inputs = arguments[:count], arguments[count:]
-        updates = _without_holding(jax.tree.leaves(self.results[0]), self.results[2])
-        self.updates = dict(zip(self.slots, updates, strict=True))
-
-    def run(self, results: Any, known: dict[Node, Any], current: Any) -> Any:
-        inputs = dict(zip(self.inputs, jax.tree.leaves(current), strict=True))
-        return graph.evaluate(results, self.captured | known | inputs)
-
-    def at_each_step(self, results: Any, known: dict[Node, Any], inputs: Any) -> Any:
-        def at_step(values: list[Any], current: Any) -> Any:
-            return self.run(results, dict(zip(known, values, strict=True)), current)
-
-        return jax.vmap(at_step)(list(known.values()), inputs)
-
-    def _feeding(self, slot: Node) -> list[Node]:
-        """The slot, and every slot that its value has ever depended on."""
-        found = [slot]
-        for each in found:
-            found += [s for s in self.slots if s in self.updates[each].reads and s not in found]
-        return found
-
-    def free_carries(self, start: Any, second: Any, later: Any) -> dict[Node, Any]:
-        """The value entering each step, for each part of the carry that no state touches."""
-        touched = {
-            slot: graph.variables([self.updates[s] for s in self._feeding(slot)], "latent")
-            for slot in self.slots
+        self,
+        step: Callable[..., Any],
+        start: Any,
+        second: Any,
+        inputs: Any,
+        steps: list[list[Site]],
+    ) -> tuple[Any, Any]:
+        """The last carry and the outputs. Each site's later steps join its list in `steps`."""
+        count, current = len(inputs[1]) - 1, jax.tree.map(lambda x: x[0], inputs)
+        body, opening = StepGraph(functools.partial(step, "rest"), second, current), None
+        _require_alike([each[0] for each in steps], body, second)
+        if len({jax.tree.structure(start), jax.tree.structure(second)}) > 1:
+            opening = StepGraph(lambda _, now: step("first", start, now), None, current)
+        states = {
+            graph.variables(site.value, "latent")[0].name: i
+            for i, site in enumerate(body.sites)
+            if site.role == "latent"
         }
-        for slot, states in touched.items():
-            if any(touched.get(source) for source in self.updates[slot].reads):
-                raise ModelError(
-                    f"The `scan` carries site {states[0].name!r} for more than one step, so it is "
-                    "not a first-order chain. Carry only this step's state; for a longer history, "
-                    "let the state stand for a tuple of past states."
-                )
-        length = len(later[1]) + 1
-        firsts, seconds = (
-            dict(zip(self.slots, jax.tree.leaves(c), strict=True)) for c in (start, second)
-        )
-        free = {}
-        for slot in (slot for slot in self.slots if not touched[slot]):
-            first = jnp.broadcast_to(firsts[slot], slot.shape).astype(slot.dtype)
-            if self.updates[slot] is slot:
-                free[slot] = jnp.broadcast_to(first, (length, *slot.shape))
-            else:
-                free[slot] = jnp.concatenate([first[None], self._unroll(slot, seconds, later)])
-        return free
+        depths = dict.fromkeys(states, 0)
 
-    def _unroll(self, slot: Node, seconds: dict[Node, Any], later: Any) -> Any:
-        slots = self._feeding(slot)
+        def earlier(latents: list[Node], lag: int) -> dict[Node, Any]:
+            depths.update({z.name: max(depths[z.name], lag - 1) for z in latents})
+            return {z: self._remembered(z, lag - 1, "previous", (count,)) for z in latents}
 
-        def advance(values: list[Any], current: Any) -> tuple[list[Any], Any]:
-            known = dict(zip(slots, values, strict=True))
-            return self.run([self.updates[s] for s in slots], known, current), values[0]
+        latents = graph.variables(body.sites, "latent")
+        known = Carries(body, opening, start, second, inputs).entering(body.slots, earlier)
+        known |= {z: self._remembered(z, 0, "rest", (count,)) for z in latents}
+        later = jax.tree.map(lambda x: x[1:], inputs)
+        results = body.carry, body.output, body.sites
+        carries, outputs, sites = body.at_each_step(results, known, later)
+        for each, site in zip(steps, sites, strict=True):
+            each[0] = replace(each[0], read_when_masked=site.read_when_masked)
+            each.append(replace(site, shape=(count, *site.shape), plates=(None, *site.plates)))
+        for z in latents:
+            own = steps[states[z.name]]
+            own += [m for lag in range(depths[z.name]) for m in self._memory(z, lag + 1, *own[:2])]
+        return jax.tree.map(lambda x: x[-1], carries), outputs
 
-        return lax.scan(advance, [jnp.asarray(seconds[s], s.dtype) for s in slots], later)[1]
+    def _remembered(self, state: Node, lag: int, step: Step, time: tuple[int, ...]) -> Any:
+        """A state, or the hidden latent that holds its value of `lag` steps before."""
+        name = f"{state.name}, {lag} back" if lag else state.name
+        settings = {**state.settings, "name": name, "step": step}
+        return self.mark("latent", shape=(*time, *state.shape), **settings)
 
-
-def _without_holding(updates: list[Node], sites: list[Site]) -> list[Node]:
-    """Read `where(mask, state, previous)` as `state`, since nothing may read a masked state."""
-
-    def bare(node: Node) -> Node:
-        return bare(node.inputs[0]) if node.op in ("broadcast_in_dim", "reshape") else node
-
-    def holds(node: Node) -> bool:
-        if node.op != "select_n" or len(node.inputs) != 3:
-            return False
-        states = [
-            site for site in sites if site.role == "latent" and site.value in node.inputs[2].reads
+    def _memory(self, state: Node, lag: int, first: Site, rest: Site) -> list[Site]:
+        """The sites of a hidden latent, which widens a chain of higher order to one of first."""
+        low, size, time = state.settings["low"], state.settings["size"], rest.shape[:1]
+        copied = self._remembered(state, lag - 1, "previous", time) - low
+        return [
+            describe.with_density(
+                replace(site, hidden=True, read_when_masked=False, log_prob=None, mean=None),
+                dist.Categorical(jax.nn.one_hot(value, size)),
+                self._remembered(state, lag, site.step, time * (site is rest)) - low,
+            )
+            for site, value in ((first, 0), (rest, copied))
         ]
-        return any(
-            bare(mask) is bare(node.inputs[0])
-            and node.inputs[0].shape[: len(site.shape)] in (site.shape, ())
-            for site in states
-            for mask in site.masks
+
+
+def _require_alike(first: list[Site], body: StepGraph, carry: Any) -> None:
+    """The later steps must have the first step's sites, and hand on the carry that they take."""
+    sites = [{(s.name, s.role, s.shape) for s in each} for each in (first, body.sites)]
+    if [s.name for s in first] != [s.name for s in body.sites] or sites[0] != sites[1]:
+        name = min(sites[0] ^ sites[1] or sites[0])[0]
+        raise ModelError(
+            f"Site {name!r} is not the same in the first step of its `scan` as in the later ones. "
+            "Sample the same sites in every step, each in a plate over the sequences."
+        )
+    shapes = [jax.tree.map(lambda x: f"{getattr(x, 'shape', ())}", c) for c in (carry, body.carry)]
+    if shapes[0] != shapes[1]:
+        raise ModelError(
+            f"The `scan` of site {first[0].name if first else None!r} changes its carry after the "
+            f"second step, from {shapes[0]} to {shapes[1]}. Start it with arrays of full shape."
         )
 
-    return graph.substitute(
-        updates, {node: node.inputs[2] for node in graph.walk(updates) if holds(node)}
-    )
 
+def _given_at(t: Any, length: int, stack: list[tuple[str, Any]]) -> handlers.substitute:
+    """Values that `condition`, `substitute` or `replay` give for a whole series, at step `t`."""
 
-def _given_at(t: Any, stack: list[tuple[str, Any]]) -> handlers.substitute:
-    """Values that `condition` or `substitute` give for a whole series, at step `t`."""
+    def value_for(msg: Message, handler: str, given: Any) -> Any:
+        if handler == "replay":
+            return None if msg["is_observed"] else given.get(msg["name"], {}).get("value")
+        return given(msg) if callable(given) else given.get(msg["name"])
 
     def lookup(msg: Message) -> Any:
-        for _, given in reversed(stack if msg["type"] == "sample" else ()):
-            value = given(msg) if callable(given) else given.get(msg["name"])
-            if value is not None:
-                is_series = jnp.ndim(value) > len(msg["fn"].shape())
-                return jnp.asarray(value)[t] if is_series else value
-        return None
+        values = (value_for(msg, *entry) for entry in reversed(stack) if msg["type"] == "sample")
+        value = next((clean(each) for each in values if each is not None), None)
+        if value is None or jnp.ndim(value) <= len(msg["fn"].shape(msg["kwargs"]["sample_shape"])):
+            return value
+        series = jnp.asarray(value)
+        if len(series) > length:
+            raise DataError(
+                f"Site {msg['name']!r} is given {len(series)} steps, but its `scan` has {length}."
+            )
+        if len(series) < length:
+            msg["dtype"] = jnp.result_type(series, int)
+            gaps = jnp.full((length - len(series), *series.shape[1:]), jnp.nan)
+            series = jnp.concatenate([real(series), gaps])
+        return series[t]
 
     return handlers.substitute(substitute_fn=lookup)
 

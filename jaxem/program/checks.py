@@ -12,6 +12,7 @@ from jaxem.program import factors, graph
 from jaxem.program.covariates import covariates, in_use
 from jaxem.program.factors import Factor
 from jaxem.program.graph import Node
+from jaxem.program.jaxprs import derive
 from jaxem.program.sites import Site
 
 _HIDE_NAN = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "convert_element_type"})
@@ -52,7 +53,7 @@ def check(
     error: type[ValueError] = DataError,
 ) -> Check:
     """`is_bad` marks entries; the first operand is the value to show."""
-    return Check(site, graph.derive(is_bad, *operands), operands[0], complaint, error)
+    return Check(site, derive(is_bad, *operands), operands[0], complaint, error)
 
 
 def active(site: Site) -> Node:
@@ -63,15 +64,20 @@ def present_in(site: Site) -> Node:
     missing = factors.missing_in(site)
     if missing is None or missing.reads:
         return active(site)
-    return graph.derive(lambda active, gone: active & ~gone, active(site), missing)
+    return derive(lambda active, gone: active & ~gone, active(site), missing)
 
 
-def value_checks(factor: Factor) -> Iterator[Check]:
-    site = factor.site
+def unmasked(site: Site) -> Node:
+    """Where the site is present, given the latents that its masks read."""
+    return factors.all_of([present_in(site), *(m for m in site.masks if m.reads)]) or active(site)
+
+
+def value_checks(site: Site) -> Iterator[Check]:
     if site.value is None or site.value.reads:
         return
     event = tuple(range(len(site.shape), len(site.value.shape)))
-    if event and not factor.gaps and not (site.family and site.family.name == "MultivariateNormal"):
+    takes_gaps = site.role != "prior" and site.family and site.family.name == "MultivariateNormal"
+    if event and not takes_gaps:
         yield check(
             site,
             lambda x, present: present & jnp.isnan(x).any(event),
@@ -103,27 +109,27 @@ def _cause(site: Site, value: float) -> str:
     if site.trials and not np.isnan(value):
         return "is more than the number of trials"
     if not site.continuous and site.distribution in ("Categorical", "Bernoulli"):
-        return "is beyond the last category, as when categories are counted from 1 and not from 0"
+        count = site.levels or 2
+        if site.family and site.family.quantity == "simplex":
+            count = next(iter(site.arguments.values())).shape[-1]
+        return (
+            f"is beyond the last of its {count} categories. Either there are more (in "
+            "`latent_class`, set `num_levels`), or they are counted from 1 and not from 0"
+        )
     return "is outside the support"
 
 
 def covariate_checks(factor: Factor, sites: list[Site]) -> Iterator[Check]:
     site = factor.site
-    bounds = factors.index_bounds((factor.cells, factor.row))
     for covariate in covariates(factor):
         data = covariate.inputs[0]
         used = in_use(factor, covariate) or graph.literal(True)
         for compared in _compared(data):
-            yield _finite(site, graph.derive(_gaps_alone, compared, used), sites)
+            yield _finite(site, derive(_gaps_alone, compared, used), sites)
         if jnp.issubdtype(data.dtype, jnp.floating):
             yield _finite(site, data, sites)  # unused entries are already filled
-        elif covariate in bounds:
-            yield in_range(site, data, used, bounds[covariate])
-    for index, bound in bounds.items():
-        if not index.reads and _arrays_behind(index):
-            yield in_range(site, index, graph.literal(True), bound)
     for data in graph.frontier(factor.cells, lambda node: not node.reads):
-        if jnp.issubdtype(data.dtype, jnp.floating) and _arrays_behind(data) and not site.masks:
+        if jnp.issubdtype(data.dtype, jnp.floating) and graph.constants(data) and not site.masks:
             yield _finite(site, data, sites)
 
 
@@ -138,16 +144,12 @@ def _compared(data: Node) -> list[Node]:
         if node.dtype.kind == "f"
         and node.shape == data.shape
         and node not in tested
-        and _arrays_behind(node)
+        and graph.constants(node)
     ]
 
 
 def _gaps_alone(values: Any, used: Any) -> Any:
     return jnp.where(used & jnp.isnan(values), values, 0)
-
-
-def _arrays_behind(node: Node | None) -> set[Node]:
-    return {each for each in graph.walk(node) if each.op == "constant"}
 
 
 def _finite(site: Site, data: Node, sites: list[Site]) -> Check:
@@ -156,7 +158,8 @@ def _finite(site: Site, data: Node, sites: list[Site]) -> Check:
     sources = {
         repr(other.name)
         for other in sites
-        if other.name != site.name and _arrays_behind(other.value) & _arrays_behind(data)
+        if other.name != site.name
+        and set(graph.constants(other.value)) & set(graph.constants(data))
     }
     origin = f", from the values of site {' or '.join(sorted(sources))}," if sources else ""
 
@@ -168,16 +171,4 @@ def _finite(site: Site, data: Node, sites: list[Site]) -> Check:
 
     return check(
         site, lambda x: jnp.isnan(x) | (must_be_finite & jnp.isposinf(x)), (data,), complaint
-    )
-
-
-def in_range(site: Site, index: Node, used: Node, bound: int) -> Check:
-    return check(
-        site,
-        lambda i, used: used & ((i < 0) | (i >= bound)),
-        (index, used),
-        lambda value: (
-            f"the data index {value:g} is out of range for an axis of length {bound}. "
-            "Indices count from 0."
-        ),
     )

@@ -9,6 +9,8 @@ from jaxem.program import graph
 from jaxem.program.alignment import arrivals
 from jaxem.program.factors import Factor, all_of, missing_in
 from jaxem.program.graph import Node
+from jaxem.program.influence import relocated
+from jaxem.program.jaxprs import derive
 
 
 def covariates(factor: Factor) -> list[Node]:
@@ -29,7 +31,7 @@ def in_use(factor: Factor, covariate: Node) -> Node | None:
     """Which entries of a covariate, on all rows, some present element of the site reads."""
     site = factor.site
     missing = missing_in(site)
-    seen = [graph.derive(jnp.logical_not, missing)] if missing and not missing.reads else []
+    seen = [derive(jnp.logical_not, missing)] if missing and not missing.reads else []
     present = all_of([mask for mask in site.masks if not mask.reads] + seen)
     if present is None:
         return None
@@ -39,14 +41,7 @@ def in_use(factor: Factor, covariate: Node) -> Node | None:
         reached = {d for node in readers for v, d in arrivals(node, dim) if v is covariate}
         if len(reached) == 1 and None not in reached:
             place[dim] = reached.pop()
-    return graph.derive(lambda mask: _moved(mask, place, len(covariate.shape)), present)
-
-
-def _moved(mask: Any, place: dict[int, int], ndim: int) -> Any:
-    """Send some dimensions of a mask to new places, and take `any` over the others."""
-    mask = mask.any(tuple(dim for dim in range(mask.ndim) if dim not in place))
-    mask = mask.reshape(mask.shape + (1,) * (ndim - mask.ndim))
-    return jnp.moveaxis(mask, range(len(place)), [place[dim] for dim in sorted(place)])
+    return derive(lambda mask: relocated(mask, place, len(covariate.shape)), present)
 
 
 def with_safe_covariates(factor: Factor) -> Factor:
@@ -61,7 +56,7 @@ def with_safe_covariates(factor: Factor) -> Factor:
     for covariate in covariates(factor):
         used = in_use(factor, covariate) if jnp.issubdtype(covariate.dtype, jnp.floating) else None
         if used is not None:
-            data = graph.derive(fill, covariate.inputs[0], used)
+            data = derive(fill, covariate.inputs[0], used)
             filled[covariate] = graph.alter(covariate, [data], covariate.shape)
     parts = {name: getattr(factor, name) for name in ("row", "design", "trials", "magnitude")}
     return replace(factor, **graph.substitute(parts, filled))

@@ -4,17 +4,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from numpyro.distributions import constraints
+from numpyro.distributions import biject_to, constraints
 
-from jaxem.arrays import float_type, is_traced
+from jaxem.arrays import promote, real
 from jaxem.errors import DataError, ModelError
 from jaxem.families import family_of
-from jaxem.families.conjugate import CONJUGATES
-from jaxem.program.sites import Domain, Site
+from jaxem.families.base import safe_log
+from jaxem.families.conjugate import CONJUGATES, WITH_JACOBIAN
+from jaxem.program import supports
+from jaxem.program.construction import constraint_of, is_plainly_valid
+from jaxem.program.sites import Given, Site
+
+_HAS_LEVELS = dist.CategoricalProbs, dist.CategoricalLogits
+_HAS_TWO_LEVELS = dist.BernoulliProbs, dist.BernoulliLogits
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class Peeled:
     joined: int
     masks: tuple[Any, ...]
     """Outermost first, each lined up with the last axes of `shape`."""
+    is_absent: bool
+    """Whether one of the masks is a plain False."""
 
 
 def peel(distribution: Any) -> Peeled:
@@ -38,19 +45,21 @@ def peel(distribution: Any) -> Peeled:
         if isinstance(distribution, dist.Independent):
             joined += distribution.reinterpreted_batch_ndims
         elif isinstance(distribution, dist.MaskedDistribution):
-            masks.append((jnp.asarray(distribution._mask), joined))
+            masks.append((distribution._mask, joined))
         distribution = distribution.base_dist
-    aligned = tuple(mask.reshape(mask.shape + (1,) * (joined - seen)) for mask, seen in masks)
-    return Peeled(distribution, shape[: len(shape) - distribution.event_dim], joined, aligned)
+    aligned = tuple(
+        jnp.reshape(mask, jnp.shape(mask) + (1,) * (joined - seen)) for mask, seen in masks
+    )
+    batch, is_absent = len(shape) - distribution.event_dim, any(m is False for m, _ in masks)
+    return Peeled(distribution, shape[:batch], joined, aligned, is_absent)
 
 
-def promote(value: Any, ndim: int) -> Any:
-    value = jnp.asarray(value)
-    return value.reshape((1,) * (ndim - value.ndim) + value.shape)
-
-
-def real(value: Any) -> Any:
-    return jnp.asarray(value).astype(float_type())
+def require_support(name: str, base: Any) -> None:
+    if base.support is None or constraints.is_dependent(base.support):
+        raise ModelError(
+            f"Site {name!r} has a {type(base).__name__} distribution, which declares no `support`. "
+            "Give the class one, such as `support = constraints.real`."
+        )
 
 
 def outline(message: dict[str, Any], peeled: Peeled, role: Any) -> Site:
@@ -118,42 +127,65 @@ def with_density(
             loc = arguments["loc"]
             arguments["loc"] = jnp.broadcast_to(loc, loc.shape[:-1] + base.event_shape)
         trials = place(real(base.total_count), 0) if family.has_trials else None
-        return replace(site, arguments=arguments, trials=trials)
-    if isinstance(base, dist.Unit):
+        spelled = arguments | ({"total_count": trials} if family.has_trials else {})
+        given = tuple(
+            Given(owner=type(base), name=name, value=array)
+            for name, array in spelled.items()
+            if not (c := constraint_of(type(base), name))
+            or not is_plainly_valid(c, getattr(base, name))
+        )
+        return replace(site, arguments=arguments, trials=trials, given=given)
+    if type(base) is dist.Unit:
         return replace(site, role="factor", value=None, log_prob=place(real(base.log_factor), 0))
 
-    given = jnp.expand_dims(value, ndim - site.joined) if pick else value
-    supported, usable = _usable(base, given)
-    usable = usable.astype(int) if base.is_discrete else usable
+    at = jnp.expand_dims(value, ndim - site.joined) if pick else value
+    if type(base) is dist.IntervalCensoredDistribution:
+        base, at = supports.with_open_ends(base, at)
+        site = replace(site, value=_finite_ends(value))
+    supported, usable = _usable(base, at)
     log_prob = jnp.where(supported, base.log_prob(usable), -jnp.inf)
+    site = replace(site, log_prob=place(real(log_prob), 0), supported=place(supported, 0))
+    if isinstance(base, _HAS_LEVELS + _HAS_TWO_LEVELS):
+        return replace(site, levels=levels_of(site.name, base)[1])
     try:
-        mean = place(real(base.mean), base.event_dim)
+        mean = None if supports.inherits(base, "mean") else place(real(base.mean), base.event_dim)
     except NotImplementedError:
         mean = None
-    return replace(
-        site, log_prob=place(real(log_prob), 0), supported=place(supported, 0), mean=mean
-    )
+    return replace(site, mean=mean)
+
+
+def _finite_ends(ends: Any) -> Any:
+    """An interval with its other end in place of an open one, for what sees only its place."""
+    ends = jnp.where(jnp.isfinite(ends), ends, ends[..., ::-1])
+    return jnp.where(jnp.isfinite(ends), ends, jnp.nan)
 
 
 def _usable(base: Any, value: Any) -> tuple[Any, Any]:
     """Where a value is in the support, and the value with the rest made safe to differentiate."""
-    event = tuple(range(-base.event_dim, 0))
-    supported = jnp.isfinite(value).all(event)
-    if constraints.is_dependent(base.support):
-        return supported, jnp.nan_to_num(value)
-    inside = base.support(value)
-    supported &= inside.all(tuple(range(base.support.event_dim - base.event_dim, 0)))
+    event, support = tuple(range(-base.event_dim, 0)), supports.true_support(base)
+    value = supports.without_rounding(value, support)
+    if isinstance(base, dist.IntervalCensoredDistribution):
+        supported = base._validate_sample(value)  # its `support` is that of one end
+    else:
+        inside = base.support(value)
+        inside = inside.all(tuple(range(base.support.event_dim - base.event_dim, 0)))
+        supported = inside & jnp.isfinite(value).all(event)
+    if isinstance(support, supports.Image):
+        supported &= support(value)
     try:
-        stand_in = base.support.feasible_like(value)
+        stand_in = support.feasible_like(value)
     except NotImplementedError:
         stand_in = jnp.nan_to_num(value)
-    return supported, jnp.where(jnp.expand_dims(supported, event), value, stand_in)
+    usable = jnp.where(jnp.expand_dims(supported, event), value, stand_in)
+    return supported, usable.astype(int) if base.is_discrete else usable
 
 
-def with_prior(site: Site, base: Any, value: Any) -> Site:
-    family, conjugate = family_of(base), CONJUGATES.get(type(base))
-    names = conjugate.arguments if conjugate else base.get_args()
-    if family is None:
+def with_prior(site: Site, peeled: Peeled, value: Any, jacobian: bool) -> Site:
+    """With `jacobian`, the density is that of the unconstrained value."""
+    base, family = peeled.base, family_of(peeled.base)
+    if peeled.is_absent:
+        log_prob = jnp.zeros(site.shape)
+    elif family is None:
         log_prob = base.log_prob(value)
     else:  # NumPyro's own densities give NaN on the boundary of a simplex
         spelled = {
@@ -163,26 +195,45 @@ def with_prior(site: Site, base: Any, value: Any) -> Site:
         log_prob = family.log_density(spelled, value)
     for mask in site.masks:
         log_prob = jnp.where(mask, log_prob, 0)
-    plain = not site.masks and site.scale is None
+    log_prob = log_prob if site.scale is None else log_prob * site.scale
+    conjugate = CONJUGATES.get(type(base)) if not site.masks and site.scale is None else None
+    if jacobian:
+        log_prob = log_prob + _log_jacobian(site, base.support, value)
+        base = WITH_JACOBIAN[type(base)](base) if type(base) in WITH_JACOBIAN else None
+        conjugate = conjugate and CONJUGATES.get(type(base))
+    names = conjugate.arguments if conjugate else ()
     return replace(
         site,
         value=value,
         arguments={name: real(getattr(base, name)) for name in names},
-        log_prob=log_prob if site.scale is None else log_prob * site.scale,
-        conjugate=conjugate if plain else None,
-        masks=(),
+        log_prob=log_prob,
+        conjugate=conjugate,
         scale=None,
     )
 
 
-def typical_value(base: Any, shape: tuple[int, ...]) -> Any:
+def _log_jacobian(site: Site, support: Any, value: Any) -> Any:
+    if supports.core(support) is constraints.simplex:
+        terms = safe_log(value)  # NumPyro's inverse clips small probabilities
+    else:
+        try:
+            transform = biject_to(support)
+        except NotImplementedError:
+            raise ModelError(
+                f"Site {site.name!r} has no unconstrained space in NumPyro. Leave `jacobian` out."
+            ) from None
+        terms = transform.log_abs_det_jacobian(transform.inv(value), value)
+    return terms.sum(tuple(range(len(site.shape), terms.ndim)))
+
+
+def typical_value(base: Any, support: Any, shape: tuple[int, ...]) -> Any:
     """Where a parameter with a prior starts: the prior's mean, if that is in its support."""
-    fallback = real(base.support.feasible_like(jnp.zeros(shape)))
+    fallback = real(support.feasible_like(jnp.zeros(shape)))
     try:
         mean = jnp.broadcast_to(real(base.mean), shape)
     except NotImplementedError:
         return fallback
-    return jnp.where(jnp.isfinite(mean).all() & jnp.all(base.support(mean)), mean, fallback)
+    return jnp.where(jnp.isfinite(mean).all() & jnp.all(support(mean)), mean, fallback)
 
 
 def levels_of(name: str, base: Any) -> tuple[int, int]:
@@ -197,29 +248,3 @@ def levels_of(name: str, base: Any) -> tuple[int, int]:
         )
     low, high = (np.asarray(bound) for bound in (support.lower_bound, support.upper_bound))
     return int(low.min()), int(high.max() - low.min()) + 1
-
-
-def domain_of(constraint: Any) -> tuple[Domain, Any]:
-    """The kind of a constraint, and the constraint itself where the kind leaves something out."""
-    while isinstance(constraint, constraints.independent):
-        constraint = constraint.base_constraint
-    if constraint is constraints.real or constraint is constraints.circular:
-        return "real", None
-    if constraint is constraints.softplus_positive:
-        return "positive", None
-    if isinstance(constraint, constraints.greater_than):
-        lower = constraint.lower_bound
-        if not is_traced(lower) and not np.any(lower):
-            return "positive", None
-    if isinstance(constraint, constraints.interval):
-        ends = constraint.lower_bound, constraint.upper_bound
-        if not is_traced(ends) and np.all(ends[0] == 0) and np.all(ends[1] == 1):
-            return "unit", None
-        return "interval", tuple(map(real, ends))
-    if constraint is constraints.simplex:
-        return "simplex", None
-    if constraint is constraints.positive_definite:
-        return "positive_definite", None
-    if isinstance(constraint, type(constraints.lower_cholesky)):
-        return "cholesky", None
-    return "other", jax.tree.map(real, constraint)

@@ -19,7 +19,9 @@ from jaxem.families.base import log_zero
 from jaxem.program import graph
 from jaxem.program.algebra import affine, magnitude
 from jaxem.program.graph import Node
+from jaxem.program.jaxprs import derive, is_guard
 from jaxem.program.layout import Group, Placed, latent_axis
+from jaxem.program.lookups import keys_of
 from jaxem.program.rows import one_row
 from jaxem.program.sites import Site
 from jaxem.tables import Axis, Dims, Kind
@@ -55,6 +57,10 @@ class Factor:
     """The size of the terms whose sum is the log density."""
     gaps: bool = False
     """Whether part of an event may be missing."""
+    poison: Node | None = None
+    """NaN where the parameters make an argument invalid, and else 0."""
+    exposed: Node | None = None
+    """For a latent, where it is masked but read."""
 
     @property
     def site(self) -> Site:
@@ -75,6 +81,8 @@ class Factor:
             self.row,
             self.design,
             self.magnitude,
+            self.poison,
+            self.exposed,
         )
         return jax.tree.leaves((parts, list(self.keys)))
 
@@ -85,13 +93,17 @@ def support_of(site: Site) -> Node | None:
     if family is None:
         return site.supported
     levels = next(iter(site.arguments.values())).shape[-1:]
+    fitted = [name for name, node in site.arguments.items() if graph.variables(node, "param")]
+    poles = [pole for name, pole in family.poles.items() if name in fitted]
 
     def inside(x: Any, trials: Any) -> Any:
         x = x.astype(float_type())
         finite = ~jnp.isinf(x).any(tuple(range(-family.event_ndim, 0)))
+        for pole in poles:
+            finite &= ~pole(x)
         return finite & family.in_support(x, trials if family.has_trials else math.prod(levels))
 
-    return graph.derive(inside, site.value, site.trials)
+    return derive(inside, site.value, site.trials)
 
 
 def missing_in(site: Site) -> Node | None:
@@ -99,14 +111,14 @@ def missing_in(site: Site) -> Node | None:
     if site.value is None or not jnp.issubdtype(site.value.dtype, jnp.floating):
         return None
     event = tuple(range(len(site.shape), len(site.value.shape)))
-    return graph.derive(lambda value: jnp.isnan(value).all(event), site.value)
+    return derive(lambda value: jnp.isnan(value).all(event), site.value)
 
 
 def all_of(masks: Any) -> Node | None:
     masks = list(masks)
     if len(masks) < 2:
         return masks[0] if masks else None
-    return graph.derive(lambda *each: jnp.stack(jnp.broadcast_arrays(*each)).all(0), *masks)
+    return derive(lambda *each: jnp.stack(jnp.broadcast_arrays(*each)).all(0), *masks)
 
 
 def is_gated(site: Site) -> bool:
@@ -134,9 +146,14 @@ def _whole(site: Site) -> dict[str, Any]:
             base = jnp.where(jnp.isnan(value).all(event), 0, base)
         return family.transform(x) if family.transform else x, base
 
-    x, base = graph.derive(split, site.value, site.trials, support_of(site) if gated else None)
+    x, base = derive(split, site.value, site.trials, support_of(site) if gated else None)
     x = x if gated or family.transform else site.value
     return parts | {"x": x, "base": base, "arguments": site.arguments}
+
+
+def _varies(node: Node, dims: Dims) -> bool:
+    """Whether it reads data that differ from one element to the next."""
+    return bool(graph.variables(_slice(node, dims, [axis for axis in dims if axis]), "row"))
 
 
 def _slice(parts: Any, dims: Dims, sliced: list[Axis]) -> Any:
@@ -145,11 +162,14 @@ def _slice(parts: Any, dims: Dims, sliced: list[Axis]) -> Any:
     return parts
 
 
-def factor_of(placed: Placed, group: Group, gaps: bool) -> Factor:
+def factor_of(placed: Placed, group: Group, gaps: bool, extras: dict[str, Node | None]) -> Factor:
+    """`extras` are its `poison` and `exposed`, on all rows."""
     site, dims = placed.site, placed.dims
     if graph.variables((site.masks, site.scale), "param") or (site.scale and site.scale.reads):
         raise ModelError(f"Site {site.name!r} has a mask or weight that is fitted. Make it data.")
-    whole = _whole(site)
+    whole, missing = _whole(site) | extras, missing_in(site)
+    if whole["poison"] and missing and _varies(whole["poison"], dims):
+        whole["poison"] = derive(lambda nan, gap: jnp.where(gap, 0, nan), whole["poison"], missing)
     named = [axis for axis in dims if axis]
     usual = [axis for axis in named if axis.kind >= Kind.TIME]
     # An index that varies within a row, such as the rater of each slot, can be a key as well.
@@ -173,6 +193,8 @@ def _build(
         base=parts["base"],
         cells={},
         gaps=gaps,
+        poison=parts["poison"],
+        exposed=parts["exposed"],
     )
     limit = max(4096, math.prod(group.sizes[axis] for axis in sliced))
     if family is None:
@@ -194,7 +216,7 @@ def _build(
         x = jnp.where(jnp.isnan(x), stand_in, x).astype(float_type())
         return family.log_kernel(arguments, x, trials)
 
-    return _by_row(factor, graph.derive(log_kernel, arguments, x, trials), limit)
+    return _by_row(factor, derive(log_kernel, arguments, x, trials), limit)
 
 
 def _by_row(factor: Factor, log_density: Node, limit: int) -> Factor:
@@ -223,7 +245,7 @@ def _regression(
             jnp.zeros(local.shape)
         )
 
-    return replace(cut, kind="regression", design=graph.derive(jacobian, *others))
+    return replace(cut, kind="regression", design=derive(jacobian, *others))
 
 
 def _cut(factor: Factor, row: Node, cells: dict[str, Node], limit: int) -> Factor:
@@ -234,6 +256,12 @@ def _cut(factor: Factor, row: Node, cells: dict[str, Node], limit: int) -> Facto
     keys = _keys((row, cells), limit, flags=False)
     own = factor.placed.own if factor.site.role == "latent" else None
 
+    # What an untaken branch of `cond` computes can be NaN, which a cell would hand on.
+    in_branches: set[Node] = set()
+    for node in graph.walk(row):
+        if is_guard(node) or not in_branches.isdisjoint(node.inputs):
+            in_branches.add(node)
+
     def is_local(node: Node) -> bool:
         repeats = node.op == "broadcast_in_dim" and node.size > node.inputs[0].size
         by_row = any(
@@ -241,7 +269,8 @@ def _cut(factor: Factor, row: Node, cells: dict[str, Node], limit: int) -> Facto
             or (own and v.op == "latent" and latent_axis(v) == latent_axis(own))
             for v in node.reads
         )
-        return not repeats and not by_row and jnp.issubdtype(node.dtype, jnp.floating)
+        is_real = jnp.issubdtype(node.dtype, jnp.floating)
+        return is_real and not (repeats or by_row or node in in_branches)
 
     parts = [node for node in graph.frontier(row, is_local) if graph.variables(node, "param")]
     parameters = graph.variables(row, "param")
@@ -250,38 +279,20 @@ def _cut(factor: Factor, row: Node, cells: dict[str, Node], limit: int) -> Facto
     keys = {key: size for key, size in keys.items() if key in graph.variables((parts, cells))}
     if not parts:
         return replace(factor, row=row, cells=cells, keys=keys)
-    flat = graph.derive(lambda *each: jnp.concatenate([a.ravel() for a in each]), *parts)
+    flat = derive(lambda *each: jnp.concatenate([a.ravel() for a in each]), *parts)
     (local,) = graph.placeholders([flat])
     ends = np.cumsum([node.size for node in parts])
 
     def unflatten(u: Any) -> list[Any]:
         return [u[end - n.size : end].reshape(n.shape) for n, end in zip(parts, ends, strict=True)]
 
-    row = graph.substitute(row, dict(zip(parts, graph.derive(unflatten, local), strict=True)))
+    row = graph.substitute(row, dict(zip(parts, derive(unflatten, local), strict=True)))
     return replace(factor, row=row, local=local, cells=cells | {"local": flat}, keys=keys)
-
-
-def index_bounds(tree: Any) -> dict[Node, int]:
-    """Data that is used as an index, with the length of the axis that it indexes."""
-    bounds: dict[Node, int] = {}
-    for node in graph.walk(tree, lambda each: each.op in graph.VARIABLES):
-        if node.op != "gather":
-            continue
-        operand, index = node.inputs
-        picked = node.settings["dimension_numbers"].start_index_map
-        joined = index.op == "concatenate" and len(index.inputs) == len(picked)
-        columns = index.inputs if joined else [index] * (len(picked) == 1)
-        for column, dim in zip(columns, picked, strict=False):
-            while column.op in ("broadcast_in_dim", "convert_element_type"):
-                column = column.inputs[0]
-            if column.op == "row" or not column.reads:
-                bounds[column] = min(operand.shape[dim], bounds.get(column, operand.shape[dim]))
-    return bounds
 
 
 def _keys(tree: Any, limit: int, flags: bool) -> dict[Node, int]:
     """As many one-to-a-row indices, and perhaps booleans, as give at most `limit` cells."""
-    bounds = index_bounds(tree)
+    bounds = keys_of(tree)
     rows = [node for node in graph.variables(tree, "row") if node.size == 1]
     bounds |= {node: 2 for node in rows if flags and node.dtype == bool}
     keys: dict[Node, int] = {}

@@ -13,6 +13,7 @@ from jaxem.arrays import is_traced
 from jaxem.compiling import compiled
 from jaxem.program import graph
 from jaxem.program.graph import Node
+from jaxem.program.jaxprs import derive
 from jaxem.program.read import Constants, Program
 
 Settled = tuple[tuple[Node, bool], ...]
@@ -48,5 +49,5 @@ def settled_conditions(program: Program, constants: Constants) -> Settled:
 
 
 def with_conditions(tree: Any, settled: Settled) -> Any:
-    values = {n: graph.derive(functools.partial(jnp.full, n.shape, v)) for n, v in settled}
+    values = {n: derive(functools.partial(jnp.full, n.shape, v)) for n, v in settled}
     return graph.substitute(tree, values)

@@ -5,8 +5,8 @@ tuple of them is a cache key for compiled code. Arrays are not part of that stru
 enter as `constant` nodes, by position.
 """
 
-import functools
 import math
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,16 +15,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
-
-from jaxem import linalg
 
 VARIABLES = frozenset({"param", "latent", "row", "argument"})
 """The nodes that stand for something that varies. Whatever reads none of them is data."""
 
-marker = core.Primitive("jaxem_marker")
-"""Stands in a trace for a parameter or a latent. Its operand only ties it to the trace."""
-marker.def_abstract_eval(lambda _, *, shape, dtype, **__: jax.core.ShapedArray(shape, dtype))
+MOVES = frozenset(
+    """broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather name pad reshape rev
+    scatter select_n slice split squeeze stack take_row tile transpose unstack""".split()  # noqa: SIM905
+)
+"""The operations that only copy entries from place to place."""
+
+SUMS = frozenset({"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "scatter-add"})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,6 +58,7 @@ class Node:
 
 
 _INTERNED: "weakref.WeakValueDictionary[Hashable, Node]" = weakref.WeakValueDictionary()
+_INTERNING = threading.Lock()
 
 
 def node(
@@ -71,10 +73,11 @@ def node(
     """The one node with this description. `function` takes the inputs and the settings."""
     shape, inputs = tuple(shape), tuple(inputs)
     key = op, shape, dtype, inputs, _identity(settings)
-    found = _INTERNED.get(key)
-    if found is None:
-        upstream = frozenset[Node]().union(*(operand.reads for operand in inputs))
-        found = _INTERNED[key] = Node(op, settings, inputs, shape, dtype, function, upstream)
+    with _INTERNING:
+        found = _INTERNED.get(key)
+        if found is None:
+            upstream = frozenset[Node]().union(*(operand.reads for operand in inputs))
+            found = _INTERNED[key] = Node(op, settings, inputs, shape, dtype, function, upstream)
     return found
 
 
@@ -95,102 +98,12 @@ def placeholders(examples: Iterable[Any], op: str = "argument") -> list[Node]:
 def _identity(setting: Any) -> Hashable:
     """What must be equal for two settings to mean the same."""
     if isinstance(setting, dict):
-        # A derivative rule is a new closure in each trace, and follows from the function's body.
-        return tuple((k, _identity(v)) for k, v in setting.items() if k != "jvp_jaxpr_fun")
+        return tuple((k, _identity(v)) for k, v in setting.items())
     if isinstance(setting, tuple | list):
         return tuple(map(_identity, setting))
     if isinstance(setting, np.ndarray):
         return setting.tobytes()
-    if isinstance(setting, core.Jaxpr | core.ClosedJaxpr):
-        return tuple(body_of(setting)[1])
     return setting if isinstance(setting, Hashable) else id(setting)
-
-
-def body_of(jaxpr: Any) -> tuple[list[Node], list[Node]]:
-    """The arguments and results of a jaxpr that an operation holds."""
-    arguments = placeholders(variable.aval for variable in getattr(jaxpr, "jaxpr", jaxpr).invars)
-    return arguments, from_jaxpr(jaxpr, arguments)
-
-
-_CALLS = {
-    "jit": "jaxpr",
-    "checkpoint": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
-_STAND_INS: dict[str, Callable[..., Any]] = {
-    "cholesky": lambda matrix, **_: linalg.cholesky(matrix),
-    "triangular_solve": linalg.triangular_solve,
-}
-_COPIES = frozenset({"device_put", "copy", "optimization_barrier"})
-
-
-def from_jaxpr(
-    closed: Any, inputs: Sequence[Node], lift: Callable[[Any], Node] = literal
-) -> list[Node]:
-    """The nodes of a jaxpr's results, with calls inlined. `lift` makes a node of an array."""
-    jaxpr = getattr(closed, "jaxpr", closed)
-    nodes = dict(zip(jaxpr.constvars, map(lift, getattr(closed, "consts", ())), strict=True))
-    nodes.update(zip(jaxpr.invars, inputs, strict=True))
-
-    def read(atom: Any) -> Node:
-        if not isinstance(atom, core.Literal):
-            return nodes[atom]
-        kind: Any = atom.aval
-        return lift(atom.val) if kind.shape else literal(np.asarray(atom.val, kind.dtype))
-
-    for equation in _needed(jaxpr):
-        operands = [read(atom) for atom in equation.invars]
-        nodes.update(zip(equation.outvars, _results(equation, operands, lift), strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
-
-
-def _needed(jaxpr: Any) -> list[Any]:
-    wanted, equations = set(map(id, jaxpr.outvars)), []
-    for equation in reversed(jaxpr.eqns):
-        if not wanted.isdisjoint(map(id, equation.outvars)):
-            wanted.update(map(id, equation.invars))
-            equations.append(equation)
-    return equations[::-1]
-
-
-def _results(equation: Any, operands: list[Node], lift: Callable[[Any], Node]) -> list[Node]:
-    primitive, settings = equation.primitive, equation.params
-    if primitive is marker:
-        described = dict(settings)
-        return [
-            node(described.pop("op"), described.pop("shape"), described.pop("dtype"), **described)
-        ]
-    if primitive.name in _COPIES:
-        return operands
-    if primitive.name in _CALLS:
-        return from_jaxpr(settings[_CALLS[primitive.name]], operands, lift)
-    if primitive.name == "cond":
-        branches = [from_jaxpr(branch, operands[1:], lift) for branch in settings["branches"]]
-        if operands[0].op == "platform_index":
-            return branches[-1]
-        return [
-            derive(jax.lax.select_n, operands[0], *each) for each in zip(*branches, strict=True)
-        ]
-    function = _STAND_INS.get(primitive.name) or functools.partial(_bind, primitive)
-    return [
-        node(primitive.name, out.aval.shape, out.aval.dtype, operands, function, **settings, nth=i)
-        for i, out in enumerate(equation.outvars)
-    ]
-
-
-def _bind(primitive: core.Primitive, *operands: Any, nth: int, **settings: Any) -> Any:
-    results = primitive.bind(*operands, **primitive.get_bind_params(settings))
-    return results[nth] if primitive.multiple_results else results
-
-
-def derive(function: Callable[..., Any], *operands: Any) -> Any:
-    """Extend the graph with array code. Operands and results are pytrees of nodes."""
-    examples = jax.tree.map(lambda n: jax.ShapeDtypeStruct(n.shape, n.dtype), operands)
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
-    results = from_jaxpr(closed, jax.tree.leaves(operands))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def walk(tree: Any, stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
@@ -239,3 +152,19 @@ def substitute(tree: Any, replacements: Mapping[Node, Node]) -> Any:
 def frontier(tree: Any, inside: Callable[[Node], bool]) -> list[Node]:
     """The outermost nodes for which `inside` holds."""
     return [each for each in walk(tree, lambda n: inside(n) or n.op in VARIABLES) if inside(each)]
+
+
+def leaves(tree: Any) -> list[Node]:
+    return jax.tree.leaves(tree)
+
+
+def constants(tree: Any) -> list[Node]:
+    """The arrays behind a pytree of nodes."""
+    return [each for each in walk(tree) if each.op == "constant"]
+
+
+def bare(array: Node) -> Node:
+    """The array that this one only repeats or reshapes."""
+    while array.op in ("broadcast_in_dim", "reshape", "squeeze"):
+        array = array.inputs[0]
+    return array

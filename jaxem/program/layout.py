@@ -9,12 +9,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from scipy.cluster.hierarchy import DisjointSet
 
 from jaxem.errors import ModelError
 from jaxem.program import graph
 from jaxem.program.alignment import arrivals
 from jaxem.program.graph import Node
+from jaxem.program.jaxprs import derive
+from jaxem.program.lookups import clips, fills
 from jaxem.program.sites import Site
 from jaxem.tables import Axis, Dims, Kind
 
@@ -78,7 +81,13 @@ def _alias_long_format(sites: list[Site]) -> list[Site]:
         latent, index = node.inputs
         picks = list(node.settings["dimension_numbers"].start_index_map)
         one_each = picks == _wide(latent.shape) and len(picks) == 1 and node.size == index.size
-        if one_each and len(_wide(node.shape)) == 1 and not latent.settings["scan"]:
+        if (
+            one_each
+            and len(_wide(node.shape)) == 1
+            and not (latent.settings["scan"] or fills(node))
+        ):
+            if clips(node):
+                index = derive(lambda i, last=latent.size - 1: jnp.clip(i, 0, last), index)
             aliases[node] = graph.alter(latent, (), node.shape, index=index)
     return graph.substitute(sites, aliases)
 
@@ -256,6 +265,17 @@ def _along_parameters(site: Site) -> list[int]:
 
 def top_member(group: Group) -> Placed:
     return min(group.members, key=lambda member: (len(member.plates), member.site.step == "rest"))
+
+
+def unit_plates(group: Group) -> set[str]:
+    """The names of the plates over a group's rows. One with a single row has no axis."""
+    pairs = [set(zip(m.site.plates, m.dims, strict=True)) for m in group.members]
+    named = {plate for each in pairs for plate, a in each if plate and a and a.kind == Kind.ROWS}
+    single = {plate for plate, axis in set.intersection(*pairs) if plate and axis is None}
+    is_by_column = any(
+        m.dims[d] == group.rows for m in group.members for d in _along_parameters(m.site)
+    )
+    return single if single and (group.rows is None or is_by_column) else named
 
 
 def _units(group: Group) -> frozenset[Axis]:

@@ -1,29 +1,44 @@
 """Trace a model once, at full size, into a graph and the arrays that it reads."""
 
+import functools
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 
-from jaxem.arrays import indexable, is_array, is_traced
+from jaxem.arrays import indexable, is_array, is_key, is_traced
 from jaxem.errors import DataError, ModelError
+from jaxem.locking import running_model
 from jaxem.program import graph
 from jaxem.program.chains import ChainRecorder
+from jaxem.program.failures import NEEDS_VALUES, explained
 from jaxem.program.graph import Node
+from jaxem.program.jaxprs import from_jaxpr
+from jaxem.program.record import UNSEEDED, Reading
 from jaxem.program.sites import Parameter, Site
 
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-    jax.errors.NonConcreteBooleanIndexError,
+_MODEL_FAILURES = (
+    AssertionError,
+    AttributeError,
+    LookupError,
+    NotImplementedError,
+    TypeError,
+    ValueError,
 )
+
+
+@dataclass(frozen=True)
+class Model:
+    """A NumPyro program, and the options that settle what it means."""
+
+    function: Callable[..., Any]
+    jacobian: bool = False
+    latents: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,9 @@ class Program:
 
     tree: Any
     nodes: tuple[Node, ...]
+    latents: tuple[str, ...] | None
+    saw_values: bool
+    """Whether the model ran on its data's values, so that the graph hides what it made of them."""
 
     def unpack(self) -> tuple[list[Parameter], list[Site]]:
         return jax.tree.unflatten(self.tree, self.nodes)
@@ -41,20 +59,74 @@ Constants = dict[Node, Any]
 """The array behind each `constant` node: the arguments, and whatever the model closes over."""
 
 
-def read(
-    model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Program, Constants]:
+@dataclass(frozen=True)
+class _Manner:
+    """How the model is run. What it needs shows only by running it; see `Reading`."""
+
+    on_values: bool = False
     labels: frozenset[str] = frozenset()
+    indices: frozenset[str] = frozenset()
+
+
+def read(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Constants]:
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    try:
+        program, constants = _read(functools.partial(_trace, model, leaves, structure), model)
+    except (*NEEDS_VALUES, *_MODEL_FAILURES) as error:
+        refusal = error if isinstance(error, ModelError | DataError) else explained(error, leaves)
+        # While the trace lives on in a traceback, JAX keeps the model's arrays in its precision.
+        traceback.clear_frames(error.__traceback__)
+        if refusal is error:
+            raise
+        raise refusal from error
+    for site in program.unpack()[1] if UNSEEDED in _tags(program) else ():
+        if any(node.op == "name" and node.name == UNSEEDED for node in graph.walk(site)):
+            raise ModelError(
+                f"Site {site.name!r} depends on a random draw, as from `prng_key` or a site under "
+                "`block`, that the model has no seed for. Wrap that part in `handlers.seed`."
+            )
+    return program, constants
+
+
+def _read(trace: Callable[..., tuple[Program, Constants]], model: Model) -> Any:
+    """Run the model in each manner that it turns out to need."""
+    manner = _Manner()
     while True:
-        program, constants = _trace(model, (args, kwargs), labels)
-        found = {
-            tag.name
-            for tag in graph.walk([site.density for site in program.unpack()[1]])
-            if tag.op == "name" and _may_have_gaps(tag.name, program, constants)
-        }
-        if found <= labels:
-            return program, constants
-        labels |= found
+        reading = Reading(model.jacobian, manner.labels, manner.indices)
+        try:
+            program, constants = trace(reading, manner.on_values)
+        except NEEDS_VALUES:
+            if manner.on_values:
+                raise
+            manner = replace(manner, on_values=True)
+        except (TypeError, IndexError):
+            if reading.floats <= manner.indices:
+                raise
+            manner = replace(manner, indices=manner.indices | reading.floats)
+        else:
+            values = [(site.origin, site.value) for site in program.unpack()[1]]
+            read = _tags(program) & reading.floats
+            gappy = {name for name, v in values if name in read and may_hold_nan(v, constants)}
+            if gappy <= manner.labels:
+                break
+            manner = replace(manner, labels=manner.labels | gappy)
+
+    # Any of them may have been the index, so they get their floats back, by halves, if they can.
+    suspects = [sorted(manner.indices)]
+    while suspects:
+        some = suspects.pop()
+        if len(some) < len(manner.indices):
+            fewer = replace(manner, indices=manner.indices.difference(some))
+            with suppress(TypeError, IndexError):
+                reading = Reading(model.jacobian, fewer.labels, fewer.indices)
+                (program, constants), manner, some = trace(reading, fewer.on_values), fewer, []
+        suspects += [some[::2], some[1::2]] if len(some) > 1 else []
+    return program, constants
+
+
+@functools.lru_cache(maxsize=64)
+def _tags(program: Program) -> frozenset[str]:
+    return frozenset(node.name for node in graph.walk(program.unpack()[1]) if node.op == "name")
 
 
 def may_hold_nan(node: Node, constants: Constants) -> bool:
@@ -67,92 +139,44 @@ def may_hold_nan(node: Node, constants: Constants) -> bool:
     return False
 
 
-def _may_have_gaps(name: str, program: Program, constants: Constants) -> bool:
-    sites = [
-        site
-        for site in program.unpack()[1]
-        if site.name.rpartition("/")[2] == name or site.name == name
-    ]
-    return any(may_hold_nan(site.value, constants) for site in sites)
-
-
 def _trace(
-    model: Callable[..., Any], arguments: Any, labels: frozenset[str]
+    model: Model, leaves: list[Any], structure: Any, reading: Reading, on_values: bool
 ) -> tuple[Program, Constants]:
-    leaves, structure = jax.tree.flatten(arguments)
+    def is_input(leaf: Any) -> bool:
+        return is_traced(leaf) if on_values else is_array(leaf)
 
-    def attempt(concrete: bool) -> tuple[Program, Constants]:
-        def is_input(leaf: Any) -> bool:
-            return is_traced(leaf) if concrete else is_array(leaf)
+    def run(anchor: Any, *inputs: Any) -> tuple[list[Parameter], list[Site]]:
+        supply = iter(inputs)
+        filled = [next(supply) if is_input(leaf) else _concrete(leaf) for leaf in leaves]
+        args, kwargs = jax.tree.unflatten(structure, filled)
 
-        def run(anchor: Any, *inputs: Any) -> tuple[list[Parameter], list[Site]]:
-            supply = iter(inputs)
-            filled = [next(supply) if is_input(leaf) else _concrete(leaf) for leaf in leaves]
-            args, kwargs = jax.tree.unflatten(structure, filled)
+        def record(known: dict[str, Parameter]) -> ChainRecorder:
+            recorder = ChainRecorder(anchor, reading)
+            recorder.parameters |= known
+            eagerly = jax.ensure_compile_time_eval() if on_values else nullcontext()
+            with running_model(), reading.constructions.watching(), recorder, eagerly:
+                model.function(*args, **kwargs)
+            return recorder
 
-            def record(known: dict[str, Parameter]) -> ChainRecorder:
-                recorder = ChainRecorder(anchor, labels)
-                recorder.parameters |= known
-                eagerly = jax.ensure_compile_time_eval() if concrete else nullcontext()
-                # NumPyro's checks cannot judge tracers, yet build a real matrix for every row. The
-                # switch is off only while the handler stack, which is as global, is in use.
-                with recorder, eagerly, numpyro.validation_enabled(False):
-                    model(*args, **kwargs)
-                return recorder
+        recorder = record({})
+        # A module uses the weights that it has just made, and reads them only on a later call.
+        recorder = record(recorder.parameters) if recorder.has_modules else recorder
+        return list(recorder.parameters.values()), recorder.sites
 
-            recorder = record({})
-            # A module uses the weights that it has just made, and reads them only on a later call.
-            recorder = record(recorder.parameters) if recorder.has_modules else recorder
-            return list(recorder.parameters.values()), recorder.sites
+    inputs = [np.zeros((), bool), *filter(is_input, leaves)]
+    examples = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in inputs]
+    closed, shapes = jax.make_jaxpr(run, return_shape=True)(*examples)
+    constants: Constants = {}
 
-        inputs = [np.zeros((), bool), *filter(is_input, leaves)]
-        examples = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in inputs]
-        closed, shapes = jax.make_jaxpr(run, return_shape=True)(*examples)
-        constants: Constants = {}
+    def lift(value: Any) -> Node:
+        place = {"position": len(constants), "is_argument": len(constants) < len(inputs)}
+        constant = graph.node("constant", value.shape, value.dtype, **place)
+        constants[constant] = value
+        return constant
 
-        def lift(value: Any) -> Node:
-            place = {"position": len(constants), "is_argument": len(constants) < len(inputs)}
-            constant = graph.node("constant", value.shape, value.dtype, **place)
-            constants[constant] = value
-            return constant
-
-        nodes = graph.from_jaxpr(closed, list(map(lift, inputs)), lift)
-        return Program(jax.tree.structure(shapes), tuple(nodes)), constants
-
-    try:
-        try:
-            return attempt(concrete=False)
-        except _NEEDS_VALUES:
-            return attempt(concrete=True)
-    except (ModelError, DataError):
-        raise
-    except _NEEDS_VALUES as error:
-        raise ModelError(
-            f"The model{_place(error)} uses Python or NumPy on a parameter, a latent or traced "
-            "data. Use `jnp.where` for `if`, and `jnp.asarray(table)[z]` to index a list or array."
-        ) from error
-    except (ValueError, TypeError, AssertionError) as error:
-        raise _explained(error, leaves) from error
+    nodes = tuple(from_jaxpr(closed, list(map(lift, inputs)), lift))
+    return Program(jax.tree.structure(shapes), nodes, model.latents, on_values), constants
 
 
 def _concrete(leaf: Any) -> Any:
-    return indexable(np.asarray(leaf)) if is_array(leaf) else leaf
-
-
-def _place(error: Exception) -> str:
-    """The site that NumPyro was handling when it raised, if any."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals["__name__"] == "numpyro.primitives" and "name" in frame.f_locals:
-            return f", at {frame.f_locals['name']!r},"
-    return ""
-
-
-def _explained(error: Exception, leaves: list[Any]) -> Exception:
-    if any(is_array(leaf) and not leaf.size for leaf in leaves):
-        return DataError(f"The model{_place(error)} was given no rows: an argument is empty.")
-    if "broadcast" in str(error):
-        return ModelError(
-            f"The model{_place(error)} has shapes that do not match: {error} Give each axis of "
-            "the data a plate or `to_event`, and give masks and weights one entry a row."
-        )
-    return ModelError(f"The model{_place(error)} raised {type(error).__name__}: {error}")
+    return indexable(np.asarray(leaf)) if is_array(leaf) and not is_key(leaf) else leaf

@@ -2,56 +2,84 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.flatten_util import ravel_pytree
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
-from jaxem.arrays import clean, float_type, indexable
+from jaxem.arrays import clean, float_type, indexable, is_traced, promote, real
 from jaxem.errors import ModelError
-from jaxem.program import describe
-from jaxem.program.describe import Peeled, peel, promote, real
-from jaxem.program.graph import marker
-from jaxem.program.sites import Parameter, Site, Step
+from jaxem.families import family_of
+from jaxem.program import describe, supports
+from jaxem.program.construction import Constructions
+from jaxem.program.describe import Peeled, peel
+from jaxem.program.jaxprs import marker
+from jaxem.program.sites import Given, Parameter, Site, Step
 
 Message = dict[str, Any]
 
+_MIXTURES = dist.MixtureSameFamily, dist.MixtureGeneral
+
+UNSEEDED = "jaxem: a key that the model was not given"
+"""Tags the keys that are handed out for starting values."""
+
+
+@dataclass
+class Reading:
+    """What the recorders of one run of a model share. Sites go by their `origin`."""
+
+    jacobian: bool
+    labels: frozenset[str]
+    """Observed discrete sites that have gaps and are read. They become latents with evidence."""
+    indices: frozenset[str]
+    """Observed discrete sites that are given as floats, but used as indices."""
+    floats: set[str] = field(default_factory=set)
+    """The sites that could be such."""
+    keys: int = 0
+    constructions: Constructions = field(default_factory=Constructions)
+
 
 class Recorder(Messenger):
-    """Collects a model's parameters and sites.
+    """Collects a model's parameters and sites. `anchor` is any tracer of the current trace."""
 
-    `anchor` is any tracer of the current trace. `labels` names the observed discrete sites that
-    have gaps and are read by others; they become latents with evidence.
-    """
-
-    def __init__(self, anchor: Any, labels: frozenset[str], step: Step = "", scan: int = 0) -> None:
+    def __init__(self, anchor: Any, reading: Reading, step: Step = "", scan: int = 0) -> None:
         super().__init__()
-        self.anchor, self.labels, self.step, self.scan = anchor, labels, step, scan
+        self.anchor, self.reading, self.step, self.scan = anchor, reading, step, scan
         self.parameters: dict[str, Parameter] = {}
         self.sites: list[Site] = []
         self.has_modules = False
-        self._half_seen: dict[str, Message] = {}
-        self._returned: dict[str, Any] = {}
+        self._last: Message | None = None
+        self._joined: tuple[str, Any] | None = None
 
     def process_message(self, msg: Message) -> None:
         msg["stop"] = True
         kind = msg["type"]
-        if kind == "param" and msg["value"] is None:
+        if kind == "deterministic" and self._joined:
+            msg["value"], self._joined = self._joined[1], None
+        elif self._joined:
+            name = self._joined[0]
+            raise ModelError(
+                f"Sites '{name}_observed' and '{name}_unobserved' have the names that `obs_mask` "
+                "gives. Use `obs_mask`, or rename one of them."
+            )
+        elif kind == "param" and msg["value"] is None:
             msg["value"] = self._param(msg)
         elif kind == "param":
             msg["value"] = jax.tree.map(indexable, msg["value"])
         elif kind == "sample":
-            msg["value"] = self._sample(msg)
-        elif kind == "deterministic":
-            msg["value"] = self._returned.get(msg["name"], msg["value"])
+            msg["value"], self._last = self._sample(msg), msg
         elif kind == "prng_key" and msg["kwargs"]["rng_key"] is None:
-            msg["value"] = jax.random.key(0)
+            self.reading.keys += 1
+            count = checkpoint_name(self._traced(np.uint32(self.reading.keys)), UNSEEDED)
+            msg["value"] = jax.random.fold_in(jax.random.key(0), count)
         elif kind == "plate" and (msg["value"] is None or len(msg["value"]) != msg["args"][0]):
             raise ModelError(
                 f"Plate {msg['name']!r} has a `subsample_size`, but EM needs every row. Remove "
@@ -66,6 +94,10 @@ class Recorder(Messenger):
     def mark(self, op: str, name: str, shape: tuple[int, ...], **settings: Any) -> Any:
         dtype = float_type() if op == "param" else jax.dtypes.canonicalize_dtype(int)
         return marker.bind(self.anchor, op=op, name=name, shape=shape, dtype=dtype, **settings)
+
+    def _traced(self, value: Any) -> Any:
+        """The value as part of the trace, even while the model runs on data that is at hand."""
+        return value if is_traced(value) else lax.optimization_barrier((value, self.anchor))[0]
 
     def _param(self, msg: Message) -> Any:
         declared = msg["fn"](*msg["args"], **msg["kwargs"])
@@ -88,7 +120,7 @@ class Recorder(Messenger):
         if not jax.tree_util.treedef_is_leaf(tree):
             structure = tree, tuple(map(jnp.shape, leaves))
             declared = ravel_pytree(declared)[0]
-        domain, bounds = describe.domain_of(constraint)
+        domain, bounds = supports.domain_of(name, constraint)
         value = self.mark("param", name, jnp.shape(declared))
         self.parameters[name] = Parameter(
             name=name,
@@ -100,35 +132,74 @@ class Recorder(Messenger):
         )
         return value
 
+    def _outline(self, msg: Message, peeled: Peeled, role: str) -> Site:
+        site = describe.outline(msg, peeled, role)
+        if role == "prior" or not (family_of(peeled.base) or type(peeled.base) in _MIXTURES):
+            site = replace(site, given=self._claim(peeled.base, len(site.shape)))
+        return replace(site, origin=f"jaxem: {self.scan} {site.name}")
+
+    def _claim(self, distribution: Any, ndim: int, summed: int = 0) -> tuple[Given, ...]:
+        return tuple(self.reading.constructions.claim(distribution, ndim, summed))
+
     def _sample(self, msg: Message) -> Any:
         name, peeled = msg["name"], peel(msg["fn"])
         if any(site.name == name for site in self.sites):
             raise ModelError(f"Site {name!r} is sampled twice. Give each site its own name.")
-        # `obs_mask` sends a site as two halves with opposite masks, then asks for its value.
-        whole, _, half = name.rpartition("_")
-        if half == "unobserved" and whole in self._half_seen:
-            return self._join_halves(whole, self._half_seen.pop(whole), peeled)
-        if msg["value"] is not None:
-            msg["value"] = jnp.asarray(clean(msg["value"]))
-            if half == "observed" and peeled.masks:
-                self._half_seen[whole] = msg
-            return self._observe(msg, peeled)
-        if peeled.base.is_discrete:
-            return self._latent(describe.outline(msg, peeled, "latent"), peeled.base)
-        site = describe.outline(msg, peeled, "prior")
-        start = describe.typical_value(peeled.base, site.shape + peeled.base.event_shape)
-        value = self._declare(name, start, peeled.base.support)
-        self.sites.append(describe.with_prior(site, peeled.base, value))
+        describe.require_support(name, peeled.base)
+        unclaimed = self.reading.constructions.unclaimed
+        loose = [each for each in unclaimed.values() if peel(each).base is not peeled.base]
+        try:
+            if type(peeled.base) is dist.Unit:
+                return self._factor(msg, peeled, loose)
+            if msg["value"] is not None:
+                msg["value"] = jnp.asarray(clean(msg["value"]))
+                return self._observe(msg, peeled, msg.get("dtype", msg["value"].dtype))
+            if self._last and self._is_second_half(self._last, msg):
+                return self._join_halves(self._last, peeled)
+            if peeled.base.is_discrete:
+                return self._latent(self._outline(msg, peeled, "latent"), peeled.base)
+            return self._prior(self._outline(msg, peeled, "prior"), peeled)
+        finally:
+            if type(peeled.base) is not dist.Unit:
+                self.reading.constructions.unclaimed = {}
+
+    def _factor(self, msg: Message, peeled: Peeled, distributions: list[Any]) -> Any:
+        """It takes the arguments of the distributions built since the last other site."""
+        site = describe.outline(msg, peeled, "factor")
+        given = (g for each in distributions for g in self._claim(each, len(site.shape)))
+        self.sites.append(describe.with_density(replace(site, given=tuple(given)), peeled.base, 0))
+        return msg["value"]
+
+    def _prior(self, site: Site, peeled: Peeled) -> Any:
+        base, support = peeled.base, supports.true_support(peeled.base)
+        if isinstance(base, dist.Delta):
+            raise ModelError(
+                f"Site {site.name!r} is an unobserved Delta, which has no slope to follow. "
+                "Use `numpyro.deterministic`."
+            )
+        start = describe.typical_value(base, support, site.shape + base.event_shape)
+        value = self._declare(site.name, start, support)
+        self.sites.append(describe.with_prior(site, peeled, value, self.reading.jacobian))
         return value
 
-    def _join_halves(self, name: str, msg: Message, other: Peeled) -> Any:
-        self.sites = [site for site in self.sites if site.name != msg["name"]]
-        peeled = peel(msg["fn"])
-        seen, unseen = (jnp.stack(jnp.broadcast_arrays(*p.masks)).all(0) for p in (peeled, other))
+    @staticmethod
+    def _is_second_half(first: Message, second: Message) -> bool:
+        """`obs_mask` sends a site as two halves with opposite masks, then asks for its value."""
+        whole, _, half = second["name"].rpartition("_")
+        is_named = half == "unobserved" and first["name"] == f"{whole}_observed"
+        return is_named and peel(first["fn"]).base is peel(second["fn"]).base
+
+    def _join_halves(self, first: Message, other: Peeled) -> Any:
+        self.sites = [site for site in self.sites if site.name != first["name"]]
+        name, peeled, value = first["name"].rpartition("_")[0], peel(first["fn"]), first["given"]
+        seen, unseen = (
+            jnp.stack(jnp.broadcast_arrays(True, *half.masks)).all(0) for half in (peeled, other)
+        )
         known = jnp.expand_dims(seen, tuple(range(-peeled.base.event_dim, 0)))
-        joined = msg | {"name": name, "value": jnp.where(known, real(msg["value"]), jnp.nan)}
-        self._returned[name] = self._observe(joined, replace(peeled, masks=(seen | unseen,)))
-        return msg["value"]
+        joined = first | {"name": name, "value": jnp.where(known, real(value), jnp.nan)}
+        peeled = replace(peeled, masks=(seen | unseen,))
+        self._joined = name, self._observe(joined, peeled, jnp.result_type(value, int))
+        return value
 
     def _latent(self, site: Site, base: Any) -> Any:
         low, size = describe.levels_of(site.name, base)
@@ -137,26 +208,33 @@ class Recorder(Messenger):
         self.sites.append(describe.with_density(replace(site, role="latent"), base, value))
         return value
 
-    def _observe(self, msg: Message, peeled: Peeled) -> Any:
-        site, base, value = describe.outline(msg, peeled, "observed"), peeled.base, msg["value"]
-        if isinstance(base, dist.MixtureSameFamily | dist.MixtureGeneral):
-            self._mixture(site, base, value)
-        elif site.name in self.labels:
-            return self._label(site, base, value)
+    def _observe(self, msg: Message, peeled: Peeled, dtype: Any) -> Any:
+        """`dtype` is the data's, before any gaps made floats of them."""
+        site, base = self._outline(msg, peeled, "observed"), peeled.base
+        value = msg["given"] = msg["value"]
+        is_coded = jnp.issubdtype(value.dtype, jnp.floating) and _is_finite_scalar(base)
+        if is_coded:
+            self.reading.floats.add(site.origin)
+            dtype = int if site.origin in self.reading.indices else dtype
+        if site.origin in self.reading.labels:
+            return self._label(site, base, self._traced(value)).astype(dtype)
+        if type(base) in _MIXTURES:
+            self._mixture(site, base, self._traced(value))
         else:
-            self.sites.append(describe.with_density(site, base, value))
-        if base.has_enumerate_support and jnp.issubdtype(jnp.result_type(value), jnp.floating):
-            # Usable as an index, and tagged to show whether another site reads it.
-            return checkpoint_name(jnp.nan_to_num(value).astype(int), site.name)
-        return value
+            self.sites.append(describe.with_density(site, base, self._traced(value)))
+        if is_coded and (is_traced(value) or np.isnan(np.asarray(value)).any()):
+            # Tagged, to show whether another site reads it.
+            return checkpoint_name(jnp.nan_to_num(self._traced(value)).astype(dtype), site.origin)
+        return value.astype(dtype) if is_coded else value
 
     def _label(self, site: Site, base: Any, value: Any) -> Any:
-        latent = self._latent(site, base)
+        latent = self._latent(replace(site, read_when_masked=False), base)
         value = jnp.broadcast_to(value, site.shape)
         evidence = replace(
             site,
             role="label",
             value=value,
+            given=(),
             log_prob=jnp.where(value == latent, 0, -jnp.inf).astype(float_type()),
             supported=base.support(value),
         )
@@ -165,34 +243,58 @@ class Recorder(Messenger):
 
     def _mixture(self, site: Site, mixture: Any, value: Any) -> None:
         """A mixture distribution is a latent, named after the site, and its components."""
-        choice = self._latent(site, mixture.mixing_distribution)
-        if isinstance(mixture, dist.MixtureSameFamily):
+        mixing = mixture.mixing_distribution
+        if not family_of(mixing):
+            mixing = dist.CategoricalLogits(mixing.logits)  # all that the mixture reads of it
+        choice = self._latent(replace(site, is_choice=True), mixing)
+        if type(mixture) is dist.MixtureSameFamily:
             part = peel(mixture.component_distribution)
             pick = _picker(choice, part.joined)
             masks = tuple(pick(mask, 0) for mask in part.masks)
             self._component(site, replace(part, masks=masks), value, pick)
             return
+        if supports.core(mixture.support) is not constraints.real:
+            inside = mixture.support(value) | jnp.isnan(value).any(_event_axes(mixture))
+            limit = Given(owner=type(mixture), name="support", value=promote(inside, choice.ndim))
+            self.sites[-1] = replace(self.sites[-1], given=(*self.sites[-1].given, limit))
         for k, component in enumerate(mixture.component_distributions):
             gated = replace(site, masks=(*site.masks, choice == k))
             self._component(gated, peel(component), value, None)
 
     def _component(self, site: Site, part: Peeled, value: Any, pick: Any) -> None:
+        describe.require_support(site.name, part.base)
         inner = part.shape[len(part.shape) - part.joined :]
         ndim = len(site.shape) + len(inner)
 
         def extend(array: Any) -> Any:
             return array.reshape(array.shape + (1,) * len(inner))
 
+        given: tuple[Given, ...] = ()
+        if not family_of(part.base) and pick:
+            claimed = self._claim(part.base, len(site.shape), 1 + len(inner))
+            given = tuple(replace(each, repeated=len(inner)) for each in claimed)
+        elif not family_of(part.base):
+            given = self._claim(part.base, ndim)
         site = replace(
             site,
             shape=site.shape + inner,
             plates=site.plates + (None,) * len(inner),
             joined=len(inner),
             distribution=type(part.base).__name__,
+            given=given,
             masks=(*map(extend, site.masks), *(promote(mask, ndim) for mask in part.masks)),
             scale=jax.tree.map(extend, site.scale),
         )
         self.sites.append(describe.with_density(site, part.base, value, pick))
+
+
+def _event_axes(distribution: Any) -> tuple[int, ...]:
+    return tuple(range(-distribution.event_dim, 0))
+
+
+def _is_finite_scalar(base: Any) -> bool:
+    support = base.support
+    return support is constraints.boolean or isinstance(support, constraints.integer_interval)
 
 
 def _picker(choice: Any, joined: int) -> Callable[[Any, int], Any]:

@@ -1,100 +1,98 @@
 """From a computation on all rows to the same computation on one row."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxem.program import graph
-from jaxem.program.alignment import operand_dims
+from jaxem.program.alignment import Place, Places, operand_places, result_places, whole
 from jaxem.program.graph import Node
-from jaxem.tables import Axis, Kind
+from jaxem.program.jaxprs import derive
+from jaxem.program.nested import Body, Nested
+from jaxem.tables import Axis
 
 _SHAPE_SETTINGS = ("shape", "new_sizes", "limit_indices")
 
 
-def _one(shape: Any, dim: int) -> tuple[int, ...]:
-    return (*shape[:dim], 1, *shape[dim + 1 :])
-
-
-def _row_of(data: Node, dim: int, axis: Axis) -> Node:
-    """A variable that stands for one row of data computed beforehand on all rows."""
-    if data.op == "row":
-        along = (*data.settings["along"], (axis, dim))
-        return graph.alter(data, data.inputs, _one(data.shape, dim), along=along)
-    return graph.node("row", _one(data.shape, dim), data.dtype, [data], along=((axis, dim),))
-
-
-@functools.lru_cache(maxsize=4096)
-def one_row(node: Node, dim: int | None, axis: Axis) -> Node:
+def one_row(node: Node, dim: int, axis: Axis) -> Node:
     """The node cut to size 1 along `dim`, reading `row` variables in place of data.
 
     Every latent that has this axis must first be proved to line up with `dim`.
     """
-    if dim is None or node.shape[dim] == 1:
+    return _cut(node, whole(node, dim), axis)
+
+
+def _one(shape: Sequence[int], place: Place) -> tuple[int, ...]:
+    return (*shape[: place.dim], shape[place.dim] // place.length, *shape[place.dim + 1 :])
+
+
+@functools.lru_cache(maxsize=4096)
+def _cut(node: Node, place: Place | None, axis: Axis) -> Node:
+    if place is None:
         return node
     if node.op in ("latent", "argument"):
-        return graph.alter(node, (), _one(node.shape, dim))
-    if node.op == "row":
-        return _row_of(node, dim, axis)
-    dims = operand_dims(node, dim)
-    if dims is not None:
-        row = _shrink(node, dim, dims, axis)
+        return graph.alter(node, (), _one(node.shape, place))
+    places = None if node.op == "row" else operand_places(node, place)
+    if places is not None:
+        row = _shrink(node, place, places, axis)
         # Data is computed once, unless it only repeats values that are cheaper to repeat late.
         if node.reads or not row.reads or node.op == "broadcast_in_dim":
             return row
+    if place == whole(node, place.dim):
+        return _look_up(node, place.dim, axis)
+    before, after = node.shape[: place.dim], node.shape[place.dim + 1 :]
+    apart = derive(lambda x: x.reshape(*before, place.outer, place.length, -1, *after), node)
+    row = _look_up(apart, place.dim + 1, axis)
+    return derive(lambda x: x.reshape(_one(node.shape, place)), row)
+
+
+def _look_up(node: Node, dim: int, axis: Axis) -> Node:
+    """One row of an array that is computed on all rows: beforehand, if it is data."""
+    shape = _one(node.shape, Place(dim, node.shape[dim]))
+    if node.op == "row":
+        return graph.alter(node, node.inputs, shape, along=(*node.settings["along"], (axis, dim)))
     if not node.reads:
-        return _row_of(node, dim, axis)
-    position = _row_of(graph.derive(lambda: jnp.arange(node.shape[dim])), 0, axis)
-    inputs = node, graph.derive(lambda index: index[0], position)
-    return graph.node("take_row", _one(node.shape, dim), node.dtype, inputs, _take_row, dim=dim)
+        return graph.node("row", shape, node.dtype, [node], along=((axis, dim),))
+    position = _look_up(derive(lambda: jnp.arange(node.shape[dim])), 0, axis)
+    inputs = node, derive(lambda index: index[0], position)
+    return graph.node("take_row", shape, node.dtype, inputs, _take_row, dim=dim)
 
 
-def _take_row(whole: Any, position: Any, *, dim: int) -> Any:
-    return lax.dynamic_slice_in_dim(whole, position, 1, dim)
+def _take_row(array: Any, position: Any, *, dim: int) -> Any:
+    return lax.dynamic_slice_in_dim(array, position, 1, dim)
 
 
-def _shrink(node: Node, dim: int, dims: tuple[int | None, ...], axis: Axis) -> Node:
-    inputs = [one_row(operand, d, axis) for operand, d in zip(node.inputs, dims, strict=True)]
-    if node.op == "custom_jvp_call":
-        examples = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in inputs]
-        closed = jax.make_jaxpr(_shrink_call(node, dim))(*examples)
-        return graph.from_jaxpr(closed, inputs)[0]
-    settings = {k: _one(node.settings[k], dim) for k in _SHAPE_SETTINGS if k in node.settings}
-    if "slice_sizes" in node.settings and dims[0] is not None:
-        settings["slice_sizes"] = _one(node.settings["slice_sizes"], dims[0])
-    return graph.alter(node, inputs, _one(node.shape, dim), **settings)
+def _shrink(node: Node, place: Place, places: Places, axis: Axis) -> Node:
+    inputs = [_cut(operand, p, axis) for operand, p in zip(node.inputs, places, strict=True)]
+    settings: dict[str, Any] = {
+        name: _one(node.settings[name], place) for name in _SHAPE_SETTINGS if name in node.settings
+    }
+    # A gather's window covers the axis, unless the index runs along it too.
+    if node.op == "dynamic_slice" or (node.op == "gather" and places[1] is None):
+        assert places[0] is not None
+        settings["slice_sizes"] = _one(node.settings["slice_sizes"], places[0])
+    if node.op == "nested":
+        settings["call"] = _shrink_bodies(node, place, axis)
+    return graph.alter(node, inputs, _one(node.shape, place), **settings)
 
 
-def _shrink_call(node: Node, dim: int) -> Callable[..., Any]:
-    """A function with its own derivative rule, such as softplus, on one row, with that rule."""
-    arguments, results = graph.body_of(node.settings["call_jaxpr"])
-    real = [i for i, each in enumerate(arguments) if jnp.issubdtype(each.dtype, jnp.inexact)]
+def _shrink_bodies(node: Node, place: Place, axis: Axis) -> Nested:
+    call = node.settings["call"]
+    if call.is_stacked(call.output) and place.dim == 0:
+        return replace(call, length=call.length // place.length)
+    places = result_places(node, place) or {}
 
-    def on_row(result: Node, values: Any) -> Any:
-        row = one_row(result, dim, Axis(Kind.ROWS, ""))
-        return graph.evaluate(row, {v: values[v.settings["position"]] for v in row.reads})
+    def shrink(body: Body) -> Body:
+        count = len(node.inputs)
+        arguments = (_cut(a, places.get(i % count), axis) for i, a in enumerate(body.arguments))
+        results = (
+            _cut(result, places[target], axis)
+            for result, target in zip(body.results, call.targets, strict=True)
+        )
+        return Body(tuple(arguments), tuple(results))
 
-    def slope(*values: Any) -> Any:
-        def call(*varied: Any) -> Any:
-            operands = dict(enumerate(values[: len(arguments)])) | dict(
-                zip(real, varied, strict=True)
-            )
-            assert node.function is not None
-            return node.function(*operands.values(), **node.settings)
-
-        return jax.jvp(call, tuple(values[i] for i in real), values[len(arguments) :])[1]
-
-    @jax.custom_jvp
-    def function(*values: Any) -> Any:
-        return on_row(results[node.settings["nth"]], values)
-
-    @function.defjvp
-    def _(values: Any, tangents: Any) -> Any:
-        whole = graph.derive(slope, *graph.placeholders(arguments + [arguments[i] for i in real]))
-        return function(*values), on_row(whole, [*values, *(tangents[i] for i in real)])
-
-    return function
+    return call.rebuilt(shrink)

@@ -23,10 +23,26 @@ A later step reads the `previous` value of the chain's state."""
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
+class Given:
+    """An argument of a site's distribution, or of a distribution or transform inside it."""
+
+    owner: type = static()
+    name: str = static()
+    summed: int = static(default=0)
+    """How many of its last batch axes lie within one element of the site."""
+    repeated: int = static(default=0)
+    """How many of the site's last axes it lacks."""
+    value: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
 class Site:
     """One factor of the joint density. Arrays have one dimension per entry of `shape`."""
 
     name: str = static()
+    origin: str = static(default="")
+    """Identifies it while the model runs, before handlers around a `scan` have renamed it."""
     role: Literal["observed", "latent", "prior", "factor", "label"] = static()
     shape: tuple[int, ...] = static()
     """The independent elements: the batch, then any axes that `to_event` took from it."""
@@ -40,7 +56,16 @@ class Site:
     """Which `scan` of the program it is in, from 1."""
     family: Family | None = static(default=None)
     conjugate: Conjugate | None = static(default=None)
+    levels: int = static(default=0)
+    """The number of categories, where there is no family and a value names one."""
+    is_choice: bool = static(default=False)
+    """Whether this is the latent of a mixture distribution."""
+    hidden: bool = static(default=False)
+    """Whether jaxem added this latent, to remember an earlier state of a chain."""
+    read_when_masked: bool = static(default=True)
+    """False for a latent that stands for a label, or for a held or earlier state."""
     value: Any
+    given: tuple[Given, ...] = ()
     arguments: dict[str, Any] = field(default_factory=dict)
     trials: Any = None
     log_prob: Any = None
@@ -57,7 +82,19 @@ class Site:
 
 
 Domain = Literal[
-    "real", "positive", "unit", "interval", "simplex", "positive_definite", "cholesky", "other"
+    "real",
+    "circular",
+    "sphere",
+    "positive",
+    "half_line",
+    "ordered",
+    "positive_ordered",
+    "unit",
+    "interval",
+    "simplex",
+    "positive_definite",
+    "cholesky",
+    "other",
 ]
 
 
@@ -73,4 +110,4 @@ class Parameter:
     value: Any
     declared: Any
     constraint: Any
-    """NumPyro's constraint, kept only where `domain` does not say it all."""
+    """What `domain` leaves out: an interval's ends, a bound and its side, or a constraint."""

@@ -6,20 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxem.errors import ModelError
-from jaxem.program import graph
-from jaxem.program.checks import (
-    Check,
-    active,
-    check,
-    covariate_checks,
-    in_range,
-    present_in,
-    value_checks,
-)
-from jaxem.program.factors import Factor
+from jaxem.program.checks import Check, check, present_in
 from jaxem.program.graph import Node
-from jaxem.program.layout import Group, Link, Placed, latent_axis, top_member
-from jaxem.tables import Dims, Kind, Table, combine, total
+from jaxem.program.jaxprs import derive
+from jaxem.program.layout import Group, Link, Placed, top_member, unit_plates
+from jaxem.tables import Dims, Kind, Table, total
 
 _WHOLE_UNITS = "Frequency weights must cover a latent and all below it, with one weight a unit."
 
@@ -76,62 +67,47 @@ def _weight_checks(group: Group, member: Placed) -> Iterator[Check]:
         yield check(site, differs, operands, lambda _: message, ModelError)
 
 
-def _absence_checks(group: Group, member: Placed, latent: Node) -> Iterator[Check]:
-    """A masked latent has no value, so no site that is present may read it."""
-    owners = {latent_axis(m.own): m for m in group.members if m.site.role == "latent"}
-    steps = ("first", "rest") if latent.settings["step"] == "previous" else (None,)
-    sources = [owners[latent_axis(latent, step)] for step in steps]
-    masks = [active(source.site) for source in sources]
-    if sources == [member] or all(mask is graph.literal(True) for mask in masks):
-        return
-
-    def reads_absent(present: Any, masks: list[Any], indices: list[Any]) -> Any:
-        there, *later = map(jnp.broadcast_to, masks, [source.site.shape for source in sources])
-        there = jnp.concatenate([there[None], later[0][:-1]]) if later else there
-        owned = _owned(Table.of(there, sources[-1].dims), group, member, indices)
-        return combine(jnp.greater, _table(present, member.dims), owned).on(member.dims)
-
-    message = (
-        f"it is present, but the latent {latent.name!r} that it reads is masked there. "
-        "Mask only the observation, or give it as NaN; pad sequences at their ends."
-    )
-    operands = present_in(member.site), masks, _indices(group)
-    yield check(member.site, reads_absent, operands, lambda _: message, ModelError)
-
-
 def _owner_check(group: Group, member: Placed, link: Link) -> Check:
     def used(present: Any) -> Any:
         table = _table(present, member.dims)
         return table.reduce(jnp.any, set(table.axes) - {link.child}).values
 
-    index, in_use = graph.derive(jnp.ravel, link.index), graph.derive(used, present_in(member.site))
-    return in_range(member.site, index, in_use, group.sizes[link.parent])
+    index, in_use = derive(jnp.ravel, link.index), derive(used, present_in(member.site))
+    count = group.sizes[link.parent]
+    return check(
+        member.site,
+        lambda i, used: used & ((i < 0) | (i >= count)),
+        (index, in_use),
+        lambda value: (
+            f"a data index is {value:g}, which is out of range for an axis of length {count}. "
+            "Indices count from 0."
+        ),
+    )
 
 
-def checks_of(group: Group, factors: list[Factor]) -> list[Check]:
-    """In the order in which a failure best names its cause."""
-    members, sites = group.members, [member.site for member in group.members]
+def unit_checks(group: Group) -> Iterator[Check]:
+    for link in group.links:
+        yield from (_owner_check(group, m, link) for m in group.members if link.child in m.dims)
     top = top_member(group)
-    return [
-        *(
-            _owner_check(group, m, link)
-            for link in group.links
-            for m in members
-            if link.child in m.dims
-        ),
-        *(
-            each
-            for m in sorted(members, key=lambda m: m is not top)
-            for each in _weight_checks(group, m)
-        ),
-        *(each for factor in factors for each in value_checks(factor)),
-        *(each for factor in factors for each in covariate_checks(factor, sites)),
-        *(each for m in members for z in m.latents for each in _absence_checks(group, m, z)),
-    ]
+    for member in sorted(group.members, key=lambda member: member is not top):
+        yield from _weight_checks(group, member)
 
 
-def sample_size(group: Group) -> Node:
+def resampled(groups: list[Group]) -> list[bool]:
+    """Which groups hold the independent units. With no plate anywhere, observed vectors do."""
+
+    def standing(group: Group) -> int:
+        observed = any(member.site.role != "factor" for member in group.members)
+        return 2 if unit_plates(group) or (observed and group.rows) else int(observed)
+
+    best = max(map(standing, groups))
+    return [standing(group) == best for group in groups]
+
+
+def sample_size(group: Group, is_resampled: bool) -> Node:
     """For each row, the weight of its observed units; for chains, of their observed steps."""
+    if not is_resampled and all(member.site.role == "factor" for member in group.members):
+        return derive(lambda: jnp.zeros(1))
     observed = [member for member in group.members if member.site.role != "latent"]
     top = top_member(group)
 
@@ -152,4 +128,4 @@ def sample_size(group: Group) -> Node:
         return jnp.atleast_1d(total(each.sum_to(rows) for each in counts).values)
 
     presence = [present_in(member.site) for member in observed]
-    return graph.derive(count, presence, top.site.scale, _indices(group))
+    return derive(count, presence, top.site.scale, _indices(group))

@@ -114,6 +114,13 @@ def _revival(point: Point, coordinates: Coordinates) -> Array:
     return jnp.where(growing & (distance > 0), side * jnp.maximum(3 * distance, 1e-4), 0)
 
 
+def _leaves_an_edge(old: Point, new: Point, moved: Array, coordinates: Coordinates) -> Any:
+    """Whether a tiny distance from an edge is growing. Its slope is as tiny, and grows with it."""
+    logarithms = coordinates.logarithms
+    steeper = (old.gradient > 0) & (new.gradient > old.gradient * jnp.exp(moved / 2))
+    return (logarithms & (moved > 0.1) & steeper).any() if logarithms.any() else np.False_
+
+
 def _strides(strides: Array, old: Point, new: Point, kept: Array, rows: Array) -> Array:
     """Where there is no curvature, as for a Laplace's centre, bracket the turn of the slope."""
     turned = ~(old.gradient * new.gradient >= 0)
@@ -134,8 +141,7 @@ def advance(problem: Problem, state: State, sums: Sums, settings: Settings) -> S
     kept = is_first | jnp.where(
         collapsed, new.objective >= old.objective, sound & no_worse & ~new.collapsed
     )
-    point = _select(kept, new._replace(objective=jnp.fmax(new.objective, old.objective)), old)
-    point = _select(is_first, new, point)
+    point = _select(kept, new, old)
 
     strides = state.strides
     if any(by_rows.values()):
@@ -144,7 +150,8 @@ def advance(problem: Problem, state: State, sums: Sums, settings: Settings) -> S
             step=jnp.where(point.straight, jnp.sign(point.gradient) * strides, point.step)
         )
 
-    changes = jnp.stack([new.x - old.x, old.gradient - new.gradient, old.step - new.step])
+    moved = coordinates.difference(new.x, old.x)
+    changes = jnp.stack([moved, old.gradient - new.gradient, old.step - new.step])
     local = kept & ~is_first & (new.objective - old.objective < LOCAL_GAIN * problem.sample_size)
     concave = (changes[0] * changes[1]).sum() > 0
     memory = jnp.where(
@@ -169,7 +176,8 @@ def advance(problem: Problem, state: State, sums: Sums, settings: Settings) -> S
     near = jnp.where(useful, gain, abs(plain_gain)) / 2 <= tolerance
     revival = _revival(point, coordinates) * (near & (state.revivals < MAX_REVIVALS))
     reviving = revival.any()
-    calm = jnp.where(kept, jnp.where(near & ~reviving, state.calm + 1, 0), state.calm)
+    at_peak = near & ~reviving & ~_leaves_an_edge(old, new, moved, coordinates)
+    calm = jnp.where(kept, jnp.where(at_peak, state.calm + 1, 0), state.calm)
 
     leaping = settings.accelerate & jnp.where(kept, useful | reviving, state.leaping & ~gives_up)
     direction = jnp.where(

@@ -1,12 +1,17 @@
 """Say in words why a run did not converge."""
 
+import bisect
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxem.compiling import compiled
 from jaxem.errors import DataError
+from jaxem.estep.choice import Choice
+from jaxem.estep.eliminate import infer
+from jaxem.families.base import is_log_zero
 from jaxem.mstep.coordinates import Params
 from jaxem.program import graph
 from jaxem.program.layout import latent_axis
@@ -15,9 +20,10 @@ from jaxem.solve.search import subsample
 from jaxem.solve.starts import has_twins
 from jaxem.solve.status import Status
 from jaxem.sweep import queries
-from jaxem.sweep.passes import sweep
+from jaxem.sweep.blocks import Block, fold
+from jaxem.sweep.passes import coefficients_of, sweep, weigh
 from jaxem.sweep.problem import Problem
-from jaxem.tables import Table
+from jaxem.tables import Kind, Table, keep
 
 REASONS = {
     Status.CONVERGED: "Converged: the estimated distance to the optimum is below `tol`.",
@@ -40,7 +46,7 @@ def _inspect(
     q = expectation(problem, params, sweep(problem, params))
     collapsed = collapses(q)
     broken = [
-        jax.numpy.isnan(term.expected(q.anchors[term], q.anchors[term], q.statistics[term]))
+        jnp.isnan(term.expected(q.anchors[term], q.anchors[term], q.statistics[term]))
         for term in problem.plan.terms
     ]
     priors = graph.evaluate([prior.log_prob for prior in q.priors], problem.scope(params).known)
@@ -66,15 +72,54 @@ def is_on_saddle(problem: Problem, params: Params, key: jax.Array) -> bool:
     return any(map(repeats, params.values())) and bool(has_twins(subsample(problem, key), params))
 
 
+@compiled(2)
+def _partial_likelihood(problem: Problem, params: Params, index: int, steps: Any) -> Table:
+    """Of each unit of a part, with each observed term counted for only so many `steps`."""
+    part = problem.plan.parts[index]
+    coefficients = coefficients_of(problem, part, params, False)
+
+    def body(block: Block) -> tuple[None, Table]:
+        potentials = weigh(part, coefficients, block, False)[0]
+        for i, term in enumerate(part.terms):
+            clock = Table.of(int(term.site.step == "rest"))
+            for time in (axis for axis in potentials[i].table.axes if axis.kind == Kind.TIME):
+                clock += Table(jnp.arange(block.scope.sizes[time]), (time,))
+            if term.site.role != "latent":
+                counted = keep(clock.map(lambda t, i=i: t < steps[i]), potentials[i].table)  # type: ignore[misc]
+                potentials[i] = potentials[i]._replace(table=counted)
+        inference = infer(part.schedule, potentials, block.weight, block.plates, Choice())
+        return None, keep(block.weight.map(lambda weight: weight > 0), inference.log_likelihood)
+
+    return fold(problem, index, params, body, part.width(False))[1]
+
+
 def require_possible(problem: Problem, params: Params, when: str) -> None:
-    """Raise if some row has probability zero, naming it."""
-    impossible = np.asarray(queries.pointwise(problem, params)) == -np.inf
-    rows = np.flatnonzero(impossible & (np.asarray(queries.unit_weights(problem)) > 0))
-    if len(rows):
-        sites = sorted({repr(t.site.name) for t in problem.plan.terms if t.site.role != "latent"})
+    """Raise if some unit has probability zero, naming the site and step that first make it so."""
+    for index, part in enumerate(problem.plan.parts):
+        times = [size for axis, size in part.group.sizes.items() if axis.kind == Kind.TIME]
+        count, length = len(part.terms), 2 + max(times, default=0)
+
+        def impossible(included: int, index: int = index, count: int = count) -> np.ndarray:
+            """The units that so many terms rule out, taken in order, step by step."""
+            steps = included // count + (np.arange(count) < included % count)
+            table = _partial_likelihood(problem, params, index, steps)
+            values = table.on(queries.unit_axes(problem.plan.parts[index]))
+            return np.flatnonzero(is_log_zero(np.asarray(values)))
+
+        units = impossible(count * length)
+        if not len(units):
+            continue
+        needed = bisect.bisect(
+            range(count * length), False, key=lambda n: units[0] in impossible(n)
+        )
+        step, place = divmod(max(needed - 1, 0), count)
+        site = part.terms[place].site
+        where = [f"step {step}"] * bool(site.step)
+        where += [f"{'sequence' if site.step else 'row'} {units[0]}"] * bool(part.group.units)
         raise DataError(
-            f"At site {', '.join(sites)}, row {rows[0]} has probability zero {when}, so it has no "
-            "posterior. Check that its values lie in the support, or add a prior that allows them."
+            f"At site {site.name!r}, {' of '.join(where) or 'the value'} has probability zero "
+            f"{when}, so there is no posterior. Check that it lies in the support, or add a prior "
+            "that allows it."
         )
 
 
@@ -87,7 +132,7 @@ def reason(problem: Problem, params: Params, status: Status) -> str:
         if (density > 1e15).any():
             return (
                 f"The prior of {prior.name!r} is unbounded at the boundary, and the fit collapsed "
-                "onto it. Use concentrations of at least 1."
+                "onto it. Use concentrations of at least 1, or `EM(model, jacobian=True)`."
             )
     for term, table in zip(problem.plan.terms, collapsed, strict=True):
         if status == Status.COLLAPSED and table is not None and table.values.any():

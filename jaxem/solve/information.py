@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxem.compiling import compiled
 from jaxem.mstep import newton
-from jaxem.mstep.coordinates import Chart, Params
+from jaxem.mstep.coordinates import Params
 from jaxem.mstep.rules import RULES
 from jaxem.mstep.step import is_straight
 from jaxem.solve.point import expectation
@@ -19,8 +19,8 @@ from jaxem.sweep.problem import Problem
 from jaxem.sweep.queries import evaluate
 from jaxem.terms.base import epsilon
 
-BOUNDARY = 1e-6
-"""A probability this close to 0 or 1 has no standard error."""
+OFF_OPTIMUM = 1e-2
+"""The most that a Newton step may gain at what counts as an optimum: 0.14 standard errors."""
 
 
 def _place(problem: Problem, params: Params) -> Array:
@@ -33,24 +33,21 @@ def _objective(problem: Problem, params: Params, x: Array) -> Array:
 
 
 def _inverse_information(problem: Problem, params: Params) -> tuple[Array, Array]:
-    """The pseudo-inverse of the observed information, and the directions that it leaves out."""
+    """The pseudo-inverse of the observed information, and the directions that it leaves out.
+
+    It is NaN away from a maximum, where it would mean nothing.
+    """
     coordinates = problem.coordinates
-    _, curvature = newton.derivatives(
+    gradient, curvature = newton.derivatives(
         lambda x: _objective(problem, params, x), _place(problem, params), coordinates
     )
     values, vectors, scale = newton.spectrum(curvature)
     firm = values > epsilon() ** 0.7
     inverse = jnp.matmul(jnp.where(firm, vectors / values, 0), vectors.T, precision="highest")
-    return inverse * scale * scale[:, None], jnp.where(firm, 0, vectors) * jnp.where(
-        scale > 0, scale, 1
-    )[:, None]
-
-
-def _on_boundary(chart: Chart, value: Array) -> Any:
-    if chart.domain in ("unit", "interval", "simplex"):
-        low, high = chart.detail if chart.domain == "interval" else (0, 1)
-        return jnp.minimum(value - low, high - value) < BOUNDARY * (high - low)
-    return chart.domain == "positive" and value == 0
+    along = (vectors * (scale * gradient)[:, None]).sum(0)
+    gain = jnp.where(abs(values) > epsilon() ** 0.7, along**2 / abs(values), 0).sum() / 2
+    loose = jnp.where(firm, 0, vectors) * jnp.where(scale > 0, scale, 1)[:, None]
+    return jnp.where(gain <= OFF_OPTIMUM, inverse * scale * scale[:, None], jnp.nan), loose
 
 
 @compiled()
@@ -65,9 +62,7 @@ def standard_errors(problem: Problem, params: Params) -> Params:
     for name, slopes in jax.jacfwd(coordinates.values)(x).items():
         error = jnp.sqrt((jnp.matmul(slopes, covariance, precision="highest") * slopes).sum(-1))
         undetermined = abs(slopes @ loose).max(-1) > epsilon() ** 0.25 * error
-        hidden = (
-            undetermined | _on_boundary(coordinates.charts[name], params[name]) | ~problem.valid
-        )
+        hidden = undetermined | coordinates.charts[name].on_boundary(params[name]) | ~problem.valid
         errors[name] = jnp.where(hidden, jnp.nan, error)
     return errors
 

@@ -85,7 +85,7 @@ def assess(problem: Problem, params: Params, sums: Sums) -> Point:
         params=params,
         proposal=proposal,
         x=x,
-        step=coordinates.locate(proposal) - x,
+        step=coordinates.difference(coordinates.locate(proposal), x),
         # By Fisher's identity, Q and the objective have the same slope at the pass's parameters.
         gradient=jax.grad(q.along(params, coordinates))(x) * ~idle,
         straight=straight,

@@ -32,7 +32,7 @@ class Features(NamedTuple):
 
 def _seeded(part: Part) -> list[Placed]:
     """A chain's first state is left to the steps after it."""
-    members = [member for member in part.group.members if member.site.role == "latent"]
+    members = [m for m in part.group.members if m.site.role == "latent" and not m.site.hidden]
     later = {m.site.scan for m in members if m.site.step == "rest"}
     return [m for m in members if not (m.site.step == "first" and m.site.scan in later)]
 

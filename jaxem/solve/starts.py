@@ -8,20 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.arrays import float_type, is_traced
+from jaxem.arrays import float_type, is_traced, under_transform
 from jaxem.compiling import compiled
 from jaxem.errors import ModelError
-from jaxem.families.discrete import SIMPLEX_SLACK
-from jaxem.mstep.coordinates import Chart, Params
+from jaxem.mstep.coordinates import Params
 from jaxem.program.layout import latent_axis
 from jaxem.program.record import unflatten
 from jaxem.sweep.blocks import block_of
 from jaxem.sweep.passes import coefficients_of, weigh
 from jaxem.sweep.problem import Problem
 from jaxem.terms.base import epsilon
-
-NUDGE = 1e-6
-"""The probability given to an outcome that a start rules out."""
 
 
 def given_values(
@@ -38,18 +34,22 @@ def given_values(
         xp = jnp if is_traced(value) else np
         if parameters[name].structure:
             value = xp.concatenate([xp.ravel(leaf) for leaf in jax.tree.leaves(value)])
-        params[name] = xp.asarray(value, float_type())
+        # A copy, since JAX remembers the precision at which it last saw an array.
+        params[name] = xp.array(value, float_type())
         if params[name].shape != declared[name].shape:
             raise ModelError(
                 f"The value given for {name!r} has shape {params[name].shape}, but the model "
                 f"declares shape {declared[name].shape}."
             )
-    for name, value in params.items():
-        domain = problem.plan.updates[name].domain
-        if check and not is_traced(value) and not _is_within(domain, np.asarray(value)):
+    for name, chart in problem.coordinates.charts.items() if check else ():
+        value = params[name]
+        if is_traced(value) or (under_transform() and parameters[name].constraint is not None):
+            continue
+        if not (np.isfinite(value := np.asarray(value)).all() and np.all(chart.contains(value))):
             raise ModelError(
                 f"The value of {name!r} is not finite, or is outside its domain "
-                f"({domain.replace('_', ' ')}). Give it a value that meets its constraint."
+                f"({problem.plan.updates[name].domain.replace('_', ' ')}). Give it a value that "
+                "meets its constraint."
             )
     return params
 
@@ -60,47 +60,12 @@ def as_declared(problem: Problem, params: Params) -> dict[str, Any]:
     return {name: unflatten(p.structure, params[name]) for name, p in parameters.items()}
 
 
-def _is_within(domain: str, value: np.ndarray) -> bool:
-    """Boundaries count as within."""
-    if not np.isfinite(value).all():
-        return False
-    if domain == "positive_definite":
-        symmetric = np.allclose(
-            value, value.swapaxes(-1, -2), rtol=1e-4, atol=1e-6 * abs(value).max()
-        )
-        return symmetric and bool((np.diagonal(value, 0, -2, -1) > 0).all())
-    if domain == "cholesky":
-        return bool((np.diagonal(value, 0, -2, -1) > 0).all())
-    if domain == "simplex":
-        return bool((value >= 0).all() and (abs(value.sum(-1) - 1) <= SIMPLEX_SLACK).all())
-    return bool(
-        domain not in ("positive", "unit")
-        or ((value >= 0) & ((value <= 1) | (domain == "positive"))).all()
-    )
-
-
-def _off_boundary(chart: Chart, value: Array, floor: Array) -> Array:
-    if chart.domain == "simplex":
-        value = jnp.where(value <= floor, jnp.where(floor > 0, floor, NUDGE), value) * chart.detail
-        return value / value.sum(-1, keepdims=True)
-    if chart.domain in ("unit", "interval"):
-        low, high = chart.detail or (0, 1)
-        margin = (high - low) * jnp.where(floor > 0, floor, NUDGE)
-        value = jnp.where(value <= low + (high - low) * floor, low + margin, value)
-        return jnp.where(value >= high - (high - low) * floor, high - margin, value)
-    if chart.domain == "positive":
-        return jnp.where(value == 0, jnp.where(value.max() > 0, NUDGE * value.max(), 1), value)
-    return value
-
-
 @compiled(work=lambda *_: 0)
 def interior(problem: Problem, params: Params, from_subsample: Any) -> Params:
     """A subsample can miss a rare outcome, so its small probabilities are raised as well."""
     floor = from_subsample / problem.sample_size
     charts = problem.coordinates.charts
-    return params | {
-        name: _off_boundary(chart, params[name], floor) for name, chart in charts.items()
-    }
+    return params | {name: chart.start(params[name], floor) for name, chart in charts.items()}
 
 
 @compiled(work=lambda *_: 0)

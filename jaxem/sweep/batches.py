@@ -4,7 +4,7 @@ Where the program provably treats each row alone, a batch is padded to the size 
 that one compiled pass serves them all. Otherwise each shape is compiled for, and is still exact.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,13 +14,15 @@ import numpy as np
 from jaxem.arrays import clean, float_type, is_array
 from jaxem.compiling import compiled
 from jaxem.errors import DataError, ModelError
+from jaxem.frames import Columns, columns_of, frame_hint, in_fitted_order, require_one_row_order
 from jaxem.mstep.coordinates import Params
-from jaxem.program.padding import differs_only_in_size, row_arguments
-from jaxem.program.read import read
+from jaxem.mstep.step import log_prior
+from jaxem.program import batching
+from jaxem.program.read import Constants, Model, read
 from jaxem.sweep.cores import sweep_on_cores
 from jaxem.sweep.passes import Sums
-from jaxem.sweep.plan import plan_for
-from jaxem.sweep.problem import Bound, Problem, bind, bind_constants
+from jaxem.sweep.plan import Plan, plan_for
+from jaxem.sweep.problem import Bound, Problem, bind, bind_program
 from jaxem.tables import Table
 
 SAMPLE_ROWS = 4096
@@ -28,7 +30,14 @@ SAMPLE_ROWS = 4096
 
 @compiled(work=lambda *_: 0)
 def _cells(problem: Problem, params: Params) -> list[Any]:
-    return [term.cells(problem.scope(params)) for term in problem.plan.terms]
+    """What must be the same in every batch."""
+    scope, described = problem.scope(params), problem.plan.description
+    limits = [problem.coordinates.charts[name].detail for name in problem.coordinates.charts]
+    return [
+        [t.cells(scope) for t in problem.plan.terms],
+        log_prior(described.priors, scope),
+        limits,
+    ]
 
 
 def _arrays(batch: Any) -> list[Any]:
@@ -44,27 +53,38 @@ def _with_arrays(batch: Any, arrays: Iterable[Any]) -> Any:
     return jax.tree.map(lambda leaf: next(supply) if is_array(leaf) else leaf, batch)
 
 
+def _cut(batch: Any, count: int, rows: np.ndarray) -> list[Any]:
+    """These rows of each array that has an axis of this length."""
+    return [
+        np.take(a, rows, a.shape.index(count)) if count in a.shape else a for a in _arrays(batch)
+    ]
+
+
 class Batches:
-    def __init__(self, model: Callable[..., Any], batches: Iterable[tuple[Any, ...]]) -> None:
+    def __init__(self, model: Model, batches: Iterable[tuple[Any, ...]]) -> None:
         if isinstance(batches, Iterator):
             raise DataError(
                 "`batches` is a one-shot iterator, but EM reads the data many times. Pass a list, "
                 "or an object whose `__iter__` starts again."
             )
         self.model, self.batches = model, batches
+        self.columns: Columns = ()
         largest = max(
             self._cleaned(), key=lambda batch: sum(a.size for a in _arrays(batch)), default=None
         )
         if largest is None:
             raise DataError("`batches` holds no rows.")
-        self.program, constants = read(model, largest, {})
+        with frame_hint(self.columns):
+            self.program, constants = read(model, largest, {})
         plan = plan_for(self.program, constants)
+        batching.require_separable(plan.description, self.program.saw_values)
+        self._require_halves_alike(largest, plan, constants)
         self.shapes = [array.shape for array in _arrays(largest)]
-        self.dims = row_arguments(plan.description)
+        self.dims = batching.row_arguments(plan.description)
         self.others = _others(largest)
         sizes = [float(problem.sample_size) for problem in self._problems()]
         self.count = len(sizes)
-        bound = bind_constants(plan, constants)
+        bound = bind_program(self.program, constants)
         whole = replace(bound.problem, sample_size=np.asarray(sum(sizes), float_type()))
         self.bound = Bound(whole, bound.declared, bound.constants)
         """The largest batch, standing for them all in the M-step."""
@@ -75,9 +95,39 @@ class Batches:
                 raise DataError(
                     "Each batch must be a tuple of the model's arguments, such as `(x,)`."
                 )
+            self.columns = self.columns or columns_of(self.model.function, batch, {})
+            batch = in_fitted_order(self.model.function, batch, {}, self.columns)[0]
+            require_one_row_order(batch)
             cleaned = clean(batch)
             if all(array.size for array in _arrays(cleaned)):
                 yield cleaned
+
+    def _require_halves_alike(self, batch: Any, plan: Plan, constants: Constants) -> None:
+        """A graph does not show what Python made of the row count, or NumPy of the data.
+
+        So read the model on two parts of a batch. If it only treats each row alone, nothing else
+        will have changed.
+        """
+        for group in plan.description.groups:
+            rows = group.links[0].child if group.links else group.rows
+            count = group.sizes[rows] if rows else 0
+            if count < (4 if self.program.saw_values else 3):
+                continue
+            cuts = np.split(np.arange(count), [count // 2 if self.program.saw_values else -1])
+            try:
+                parts = [
+                    read(self.model, _with_arrays(batch, _cut(batch, count, each)), {})
+                    for each in cuts[: 1 + self.program.saw_values]
+                ]
+            except (ModelError, DataError):
+                if not self.program.saw_values:
+                    continue  # its sizes are arguments of their own, and the graph shows the rest
+                raise batching.not_separable(group.members[-1].site) from None
+            site = batching.differing_site(self.program, parts[0][0])
+            if self.program.saw_values:
+                site = site or batching.site_unlike_its_parts(self.program, constants, parts)
+            if site:
+                raise batching.not_separable(site)
 
     def _rows(self, batch: Any) -> int | None:
         """How many rows the batch has, if padding it makes it like the largest."""
@@ -91,9 +141,7 @@ class Batches:
             shapes[place][dim] = self.shapes[place][dim]
         if len(counts) > 1 or list(map(tuple, shapes)) != self.shapes:
             return None
-        is_full = [array.shape for array in _arrays(batch)] == self.shapes
-        same = is_full or differs_only_in_size(read(self.model, batch, {})[0], self.program)
-        return counts.pop() if same else None
+        return counts.pop()
 
     def _take(self, batch: Any, rows: np.ndarray) -> list[Any]:
         return [
@@ -110,7 +158,7 @@ class Batches:
         if count < len(rows):
             batch = _with_arrays(batch, self._take(batch, np.minimum(rows, count - 1)))
         program, constants = read(self.model, batch, {})
-        problem = bind_constants(plan_for(program, constants), constants, count).problem
+        problem = bind_program(program, constants, count).problem
         axis = problem.plan.parts[0].group.rows
         return replace(problem, counts=[Table.of((rows < count).astype(float_type()), [axis])])
 
@@ -170,7 +218,7 @@ def _require_alike(problem: Problem, own: Any, first: Any) -> None:
             jax.tree.map(lambda a, b: np.allclose(a, b, 1e-12, 0, True), own[1], first[1])
         )
     ):
-        names = ", ".join(sorted({repr(term.site.name) for term in problem.plan.terms}))
+        names = ", ".join(map(repr, problem.plan.description.roles))
         raise ModelError(
             f"The distributions of sites {names} differ between batches by more than their rows, "
             "so their statistics do not add. Compute any summary of the data once, outside the "

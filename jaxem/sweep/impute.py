@@ -5,15 +5,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxem.arrays import float_type
+from jaxem.arrays import float_type, is_traced
 from jaxem.compiling import compiled
 from jaxem.errors import ModelError
 from jaxem.families import gaussian
 from jaxem.mstep.coordinates import Params
 from jaxem.program import graph
+from jaxem.program.factors import all_of, missing_in
 from jaxem.program.graph import Node
+from jaxem.program.indices import index_checks
+from jaxem.program.jaxprs import derive
 from jaxem.program.sites import Site
 from jaxem.sweep.passes import traverse
 from jaxem.sweep.plan import Plan
@@ -44,6 +48,29 @@ def missing_counts(plan: Plan, constants: Mapping[Node, Any]) -> dict[str, int]:
     return counts
 
 
+def require_indices_in_range(plan: Plan, name: str, constants: Mapping[Node, Any]) -> None:
+    """A fit checks the indices only of what was observed, but a fill uses those of the gaps."""
+    for site in (term.site for term in plan.terms if term.site.name == name):
+        missing = missing_in(site) if site.role == "observed" else None
+        gaps = missing and all_of([missing, *site.masks])
+        for check in index_checks(site, gaps) if gaps else ():
+            bad, values = graph.evaluate((check.bad, check.values), constants)
+            if not is_traced(bad) and np.any(bad):
+                raise check.fail(np.asarray(bad), np.asarray(values))
+
+
+def _has_levels(site: Site) -> bool:
+    return site.family.has_levels if site.family else bool(site.levels)
+
+
+def _level_probabilities(site: Site) -> Node:
+    """From the density itself, at each level in place of the value."""
+    value = site.value
+    levels = (derive(lambda k=k: jnp.full(value.shape, k, value.dtype)) for k in range(site.levels))
+    logs = [graph.substitute(site.log_prob, {value: level}) for level in levels]
+    return derive(lambda *each: jnp.exp(jnp.stack(each, -1)), *logs)
+
+
 def _conditional_mean(term: Term, scope: Scope) -> Table:
     """Given the latents and the rest of the event. For levels, the probability of each."""
     site, family = term.site, term.site.family
@@ -53,16 +80,16 @@ def _conditional_mean(term: Term, scope: Scope) -> Table:
 
     if term.factor.gaps:
         loc = table(site.arguments["loc"])
-        covariance = table(
-            graph.derive(lambda a: gaussian.gram(gaussian.root(a).mT), site.arguments)
-        )
+        covariance = table(derive(lambda a: gaussian.gram(gaussian.root(a).mT), site.arguments))
         residual = table(site.value) - loc
         axes = [axis for axis in union(covariance, residual) if axis.kind != Kind.EVENT]
         filled = gaussian.condition(covariance.on((I, J, *axes)), residual.on((I, *axes)))[1]
         return loc + Table.of(filled, (I, *axes))
     mean = (
-        graph.derive(family.mean, site.arguments, site.trials)
+        derive(family.mean, site.arguments, site.trials)
         if family and family.mean
+        else _level_probabilities(site)
+        if site.levels
         else site.mean
     )
     if mean is None:
@@ -106,13 +133,13 @@ def impute(
             lambda v: (None, [v.inference.responsibilities[p] for p, _ in places]),
             weighted=False,
         )[1]
-        has_levels = all(other.site.family and other.site.family.has_levels for _, other in places)
+        has_levels = all(_has_levels(other.site) for _, other in places)
         values: Any = 0
         for (_, other), share in zip(places, shares, strict=True):
             mean = _conditional_mean(other, scope) * share
             mean = mean.reduce(jnp.sum, [axis for axis in mean.axes if axis.kind == Kind.LATENT])
             ndim = len(other.site.value.shape)
-            if other.site.family and other.site.family.has_levels and not has_levels:
+            if _has_levels(other.site) and not has_levels:
                 mean = (mean * Table.of(jnp.arange(mean.sizes[I]), [I])).reduce(jnp.sum, [I])
             values = values + mean.on((*other.factor.dims, I)[: ndim + has_levels])
         return jnp.broadcast_to(values.argmax(-1) if has_levels else values, term.site.value.shape)

@@ -71,7 +71,8 @@ def weigh(
         potential = Potential(table + base if base else table)
         if term.site.role == "latent" and rows.mask:
             uniform = -math.log(term.factor.placed.own.settings["size"])
-            potential = Potential(potential.table, rows.mask, uniform)
+            exposed = rows.table(term.factor.exposed) if term.factor.exposed else None
+            potential = Potential(potential.table, rows.mask, uniform, exposed)
         potentials.append(potential)
         collectors.append(collect)
     return potentials, collectors

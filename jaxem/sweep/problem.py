@@ -13,10 +13,11 @@ from jax import Array
 
 from jaxem.arrays import held, is_traced
 from jaxem.compiling import compiled
-from jaxem.mstep.coordinates import Chart, Coordinates, Params
+from jaxem.mstep.charts import CHARTS
+from jaxem.mstep.coordinates import Coordinates, Params
 from jaxem.program import graph
 from jaxem.program.graph import Node
-from jaxem.program.read import Constants, read
+from jaxem.program.read import Constants, Model, Program, read
 from jaxem.sweep.plan import Plan, plan_for
 from jaxem.tables import Axis, Table
 from jaxem.terms.scope import Scope
@@ -74,8 +75,8 @@ class Problem:
                 if parameter.constraint is not None
                 else None
             )
-            charts[name] = Chart(
-                update.domain, parameter.value.shape, self.allowed.get(name, detail)
+            charts[name] = CHARTS[update.domain](
+                parameter.value.shape, self.allowed.get(name, detail)
             )
         return Coordinates(
             {n: c for n, c in charts.items() if self.plan.updates[n].method != "unused"}
@@ -104,14 +105,16 @@ class Bound(NamedTuple):
     constants: Constants
 
 
-def bind(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
-    """Read a model, check its data, and compute whatever depends on the data alone."""
-    program, constants = read(model, args, kwargs)
-    return bind_constants(plan_for(program, constants), constants)
+def bind(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Bound:
+    return bind_program(*read(model, args, kwargs))
 
 
-def bind_constants(plan: Plan, constants: Constants, real_rows: int | None = None) -> Bound:
-    """Any rows past `real_rows` are padding, and are left out of the sample size."""
+def bind_program(program: Program, constants: Constants, real_rows: int | None = None) -> Bound:
+    """Check a program's data, and compute whatever depends on the data alone.
+
+    Any rows past `real_rows` are padding, and are left out of the sample size.
+    """
+    plan = plan_for(program, constants)
     constants = {node: held(value) for node, value in constants.items() if node in _needed(plan)}
     prepared = _prepare(plan, [constants[node] for node in _needed(plan)], real_rows)
     computed, declared, allowed, failures, sample_size, valid = prepared

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxem.compiling import compiled
@@ -93,6 +94,21 @@ def unit_weights(problem: Problem) -> Array:
     )
 
 
+def resampled_units(problem: Problem) -> np.ndarray:
+    marks = []
+    for index, part in enumerate(problem.plan.parts):
+        is_resampled = problem.plan.description.resampled[index]
+        latents = [m.site.name for m in part.group.members if m.site.role == "latent"]
+        if latents and not is_resampled:
+            raise DataError(
+                f"The data under {latents[0]!r} are a single independent unit, so there is nothing "
+                "to resample of them. Use `fit.standard_errors()`."
+            )
+        count = math.prod(problem.sizes(index)[axis] for axis in unit_axes(part))
+        marks.append(np.full(count, is_resampled))
+    return np.concatenate(marks)
+
+
 def reweighted(problem: Problem, weights: Array) -> Problem:
     """The problem with these `unit_weights`. A unit of weight 0 stays out."""
     own = unit_weights(problem)
@@ -110,7 +126,9 @@ def latent_sites(plan: Plan) -> dict[str, tuple[int, list[Placed]]]:
     """By name: the part that a latent is in, and its site, or its first and later steps."""
     found: dict[str, tuple[int, list[Placed]]] = {}
     for index, part in enumerate(plan.parts):
-        for member in (member for member in part.group.members if member.site.role == "latent"):
+        for member in (
+            m for m in part.group.members if m.site.role == "latent" and not m.site.hidden
+        ):
             found.setdefault(member.site.name, (index, []))[1].append(member)
     return found
 

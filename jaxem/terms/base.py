@@ -13,7 +13,7 @@ from jaxem.program import graph
 from jaxem.program.factors import Factor
 from jaxem.program.graph import Node
 from jaxem.program.layout import latent_axis
-from jaxem.tables import Axis, Dims, Kind, Sizes, Table, combine, contract, keep
+from jaxem.tables import Axis, Dims, Kind, Sizes, Table, combine, contract, keep, total
 from jaxem.terms.scope import Scope, Stacked
 
 I, J, P, Q, F = (Axis(Kind.EVENT, name) for name in "ijpqf")  # noqa: E741
@@ -158,13 +158,10 @@ class Rows:
         return x.map(lambda values: values.astype(float_type())), present
 
     def base(self) -> Table | None:
-        if self.factor.base is None:
-            return None
-        return self.summed(
-            keep(
-                None if self.term.site.role == "latent" else self.mask, self.table(self.factor.base)
-            )
-        )
+        """The part of the log density that has no slope."""
+        parts = [self.table(node) for node in (self.factor.base, self.factor.poison) if node]
+        mask = None if self.term.site.role == "latent" else self.mask
+        return self.summed(keep(mask, total(parts))) if parts else None
 
     def summed(self, table: Table) -> Table:
         """Sum a table over the site's elements, down to the term's own axes."""
