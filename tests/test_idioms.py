@@ -142,7 +142,7 @@ def test_ragged_chains_of_higher_order(order, lengths):
                 sample("count", dist.Poisson(jnp.array(RATE)[state]), obs=inputs[1])
             return (*past[1:], state), None
 
-        first = tuple(jnp.full(3, each) for each in start)
+        first = tuple(jnp.full(3, each, np.int32) for each in start) if order == 2 else start
         scan(step, first, (jnp.arange(len(counts)), counts), history=order)
 
     args = counts[: max(lengths)], np.array(lengths)

@@ -115,6 +115,17 @@ def test_a_value_for_each_step_is_refused(way):
         jaxem.EM(model).explain(Y)
 
 
+def test_a_factor_in_the_plate_of_the_components_does_not_make_rows_of_them():
+    def model(y):
+        with plate("components", 2):
+            mean = sample("mean", dist.Normal())
+            factor("penalty", -(mean**2))
+        with plate("rows", len(y)):
+            sample("y", dist.Normal(mean[sample("z", dist.Bernoulli(0.5))]), obs=y)
+
+    assert jaxem.EM(model).at({"mean": np.zeros(2)}, Y).sample_size == len(Y)
+
+
 def survival(times, censored_at=6.0):
     rate = positive("rate")
     factor("censored", -rate * censored_at)

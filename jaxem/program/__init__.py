@@ -16,12 +16,12 @@ from jaxem.program.flags import Settled, settled_conditions, with_conditions
 from jaxem.program.graph import Node
 from jaxem.program.indices import index_checks
 from jaxem.program.jaxprs import derive
-from jaxem.program.layout import Group, Placed
+from jaxem.program.layout import Group, Placed, hold_units
 from jaxem.program.masks import exposed, mask_checks
 from jaxem.program.read import Constants, Program, may_hold_nan
 from jaxem.program.roles import Role, classify
 from jaxem.program.sites import Parameter, Site
-from jaxem.program.units import resampled, sample_size, unit_checks
+from jaxem.program.units import sample_size, unit_checks
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +67,7 @@ def _describe(program: Program, gappy: frozenset[str], settled: Settled) -> Desc
         return replace(prior, log_prob=derive(jnp.add, prior.log_prob, nan)) if nan else prior
 
     factors = [[factor(member, group) for member in group.members] for group in groups]
-    in_units = resampled(groups)
+    in_units = hold_units(groups)
     return Description(
         parameters=parameters,
         priors=list(map(with_poison, priors)),

@@ -80,8 +80,9 @@ class ChainRecorder(Recorder):
     ) -> tuple[Any, Any]:
         """The last carry and the outputs. Each site's later steps join its list in `steps`."""
         count, current = len(inputs[1]) - 1, jax.tree.map(lambda x: x[0], inputs)
-        body, opening = StepGraph(functools.partial(step, "rest"), second, current), None
-        _require_alike([each[0] for each in steps], body, second)
+        body, second = _steady(functools.partial(step, "rest"), second, current)
+        _require_same_sites([each[0] for each in steps], body.sites)
+        opening = None
         if len({jax.tree.structure(start), jax.tree.structure(second)}) > 1:
             opening = StepGraph(lambda _, now: step("first", start, now), None, current)
         states = {
@@ -129,20 +130,34 @@ class ChainRecorder(Recorder):
         ]
 
 
-def _require_alike(first: list[Site], body: StepGraph, carry: Any) -> None:
-    """The later steps must have the first step's sites, and hand on the carry that they take."""
-    sites = [{(s.name, s.role, s.shape) for s in each} for each in (first, body.sites)]
-    if [s.name for s in first] != [s.name for s in body.sites] or sites[0] != sites[1]:
-        name = min(sites[0] ^ sites[1] or sites[0])[0]
+def _steady(step: Callable[..., Any], carry: Any, current: Any) -> tuple[StepGraph, Any]:
+    """A later step's graph, and the carry widened to the shapes and types that it comes to have."""
+
+    def widened(value: Any, after: Node) -> Any:
+        shape = jnp.broadcast_shapes(jnp.shape(value), after.shape)
+        return jnp.broadcast_to(value, shape).astype(jnp.result_type(value, after.dtype))
+
+    for _ in range(1 + len(jax.tree.leaves(carry))):
+        body = StepGraph(step, carry, current)
+        if len({jax.tree.structure(carry), jax.tree.structure(body.carry)}) > 1:
+            break
+        pairs = zip(body.slots, body.updates, strict=True)
+        if all((slot.shape, slot.dtype) == (new.shape, new.dtype) for slot, new in pairs):
+            return body, carry
+        carry = jax.tree.map(widened, carry, body.carry)
+    raise ModelError(
+        f"The `scan` of {[site.name for site in body.sites]} still changes the form of its carry "
+        "after the first step. Start it with arrays like those that it hands on."
+    )
+
+
+def _require_same_sites(first: list[Site], later: list[Site]) -> None:
+    kinds = [[(s.name, s.role, s.shape) for s in each] for each in (first, later)]
+    if kinds[0] != kinds[1]:
+        name = min(set(kinds[0]) ^ set(kinds[1]) or kinds[0])[0]
         raise ModelError(
             f"Site {name!r} is not the same in the first step of its `scan` as in the later ones. "
             "Sample the same sites in every step, each in a plate over the sequences."
-        )
-    shapes = [jax.tree.map(lambda x: f"{getattr(x, 'shape', ())}", c) for c in (carry, body.carry)]
-    if shapes[0] != shapes[1]:
-        raise ModelError(
-            f"The `scan` of site {first[0].name if first else None!r} changes its carry after the "
-            f"second step, from {shapes[0]} to {shapes[1]}. Start it with arrays of full shape."
         )
 
 

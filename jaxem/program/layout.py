@@ -272,10 +272,24 @@ def unit_plates(group: Group) -> set[str]:
     pairs = [set(zip(m.site.plates, m.dims, strict=True)) for m in group.members]
     named = {plate for each in pairs for plate, a in each if plate and a and a.kind == Kind.ROWS}
     single = {plate for plate, axis in set.intersection(*pairs) if plate and axis is None}
-    is_by_column = any(
-        m.dims[d] == group.rows for m in group.members for d in _along_parameters(m.site)
-    )
-    return single if single and (group.rows is None or is_by_column) else named
+    return single if single and (group.rows is None or _is_by_column(group)) else named
+
+
+def _is_by_column(group: Group) -> bool:
+    """Whether what stands for its rows runs along a parameter."""
+    return any(m.dims[d] == group.rows for m in group.members for d in _along_parameters(m.site))
+
+
+def hold_units(groups: list[Group]) -> list[bool]:
+    """Which groups hold the independent units, and are not terms that stand beside them."""
+
+    def standing(group: Group) -> int:
+        if all(member.site.role == "factor" for member in group.members):
+            return 2 * bool(unit_plates(group) and not _is_by_column(group))
+        return 2 if group.rows or unit_plates(group) else 1
+
+    best = max(map(standing, groups))
+    return [standing(group) == best for group in groups]
 
 
 def _units(group: Group) -> frozenset[Axis]:

@@ -5,6 +5,7 @@
 - A continuous `sample` is a latent for any of the reasons in `_why_latent`, and else a parameter.
 """
 
+import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any, Literal
@@ -17,7 +18,7 @@ from jaxem.program.dependence import multipliers, paths_to
 from jaxem.program.factors import all_of
 from jaxem.program.graph import Node
 from jaxem.program.jaxprs import derive
-from jaxem.program.layout import Group, lay_out, unit_plates
+from jaxem.program.layout import Group, hold_units, lay_out, unit_plates
 from jaxem.program.sites import Parameter, Site
 
 Role = Literal["likelihood", "latent", "parameter", "parameter with a prior", "fixed parameter"]
@@ -34,7 +35,7 @@ def classify(
     fitted = {site.name for site in others if _is_fitted(site)}
     groups = lay_out([site for site in others if site.name in fitted] or others)
     if fitted and any(site.name not in fitted for site in others):
-        plates = {plate for group in groups for plate in unit_plates(group)}
+        plates = {plate for group in _of_units(groups) for plate in unit_plates(group)}
         fixed = {s.name for s in others if s.name not in fitted and plates.isdisjoint(s.plates)}
         groups = lay_out([site for site in others if site.name not in fixed])
         priors += [_as_prior([s for s in others if s.name == name]) for name in sorted(fixed)]
@@ -46,6 +47,10 @@ def classify(
     for site in (member.site for group in groups for member in group.members):
         roles[site.name] = "latent" if site.role in ("latent", "label") else "likelihood"
     return priors, groups, roles
+
+
+def _of_units(groups: list[Group]) -> list[Group]:
+    return list(itertools.compress(groups, hold_units(groups)))
 
 
 def _is_fitted(site: Site) -> bool:
@@ -123,7 +128,7 @@ def _refuse_continuous_latents(
 
 def _why_latent(prior: Site, parameter: Parameter, groups: list[Group]) -> Iterator[str]:
     own = parameter.value
-    paths = {path for group in groups for path in paths_to(prior, group)}
+    paths = {path for group in _of_units(groups) for path in paths_to(prior, group)}
     if "row" in paths:
         yield "has one value for each row or time step"
 

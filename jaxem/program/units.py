@@ -9,7 +9,7 @@ from jaxem.errors import ModelError
 from jaxem.program.checks import Check, check, present_in
 from jaxem.program.graph import Node
 from jaxem.program.jaxprs import derive
-from jaxem.program.layout import Group, Link, Placed, top_member, unit_plates
+from jaxem.program.layout import Group, Link, Placed, top_member
 from jaxem.tables import Dims, Kind, Table, total
 
 _WHOLE_UNITS = "Frequency weights must cover a latent and all below it, with one weight a unit."
@@ -91,17 +91,6 @@ def unit_checks(group: Group) -> Iterator[Check]:
     top = top_member(group)
     for member in sorted(group.members, key=lambda member: member is not top):
         yield from _weight_checks(group, member)
-
-
-def resampled(groups: list[Group]) -> list[bool]:
-    """Which groups hold the independent units. With no plate anywhere, observed vectors do."""
-
-    def standing(group: Group) -> int:
-        observed = any(member.site.role != "factor" for member in group.members)
-        return 2 if unit_plates(group) or (observed and group.rows) else int(observed)
-
-    best = max(map(standing, groups))
-    return [standing(group) == best for group in groups]
 
 
 def sample_size(group: Group, is_resampled: bool) -> Node:
