@@ -11,6 +11,8 @@ from jax.extend.core import get_opaque_trace_state
 
 from jaxem.errors import DataError
 
+_ALIGNMENT = 64
+
 with jax.core.eval_context():
     _NO_TRANSFORM = get_opaque_trace_state()
 
@@ -98,8 +100,14 @@ def held(array: Any) -> Any:
     """A copy on the device, so that a fit outlives changes to the caller's array."""
     if isinstance(array, jax.Array):
         return array
+    # On a CPU, `device_put` shares an aligned NumPy array whatever `may_alias` says, and copies any
+    # other only later. So copy it here, to where it need not be copied again.
+    array = np.asarray(array)
+    space = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, space, -space.ctypes.data % _ALIGNMENT)
+    copy[...] = array
     with jax.core.eval_context():
-        return jax.device_put(np.asarray(array).view(np.ndarray), may_alias=False)
+        return jax.device_put(copy)
 
 
 def clean(tree: Any) -> Any:

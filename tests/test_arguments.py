@@ -71,6 +71,16 @@ def test_a_fit_keeps_the_arrays_that_its_model_closed_over():
             check(fit, KEY)
 
 
+def test_a_fit_keeps_its_arguments_wherever_they_lie_in_memory():
+    space = np.zeros(len(X) + 8)
+    for offset in range(8):
+        x = space[offset : offset + len(X)]
+        x[:] = X
+        fit = jaxem.EM(line).at({"slope": 1.0}, X, x)
+        x[:] = 0
+        np.testing.assert_array_equal(fit.args[1], X)
+
+
 def test_a_fit_that_closed_over_a_tracer_outlives_the_trace():
     def fit_to(t):
         return jaxem.EM(lambda x: line(t, x)).at({"slope": 1.0}, X)

@@ -140,6 +140,11 @@ def test_a_factor_is_likelihood_however_its_data_arrive(censored_at):
     assert fit.sample_size == 3
 
 
+def test_a_term_outside_the_plate_counts_once_when_cores_share_the_rows():
+    fit = jaxem.EM(survival, num_starts=1).run(KEY, np.ones(1_000_000), 3e6)
+    assert fit.params["rate"] == pytest.approx(0.25)
+
+
 def test_the_bootstrap_holds_a_term_outside_the_plate_fixed():
     fit = jaxem.EM(survival, num_starts=1).run(KEY, np.ones(4))
     np.testing.assert_allclose(

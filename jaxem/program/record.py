@@ -1,7 +1,6 @@
 """The handler that runs a model with markers in place of its parameters and latents."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,18 +14,16 @@ from jax.flatten_util import ravel_pytree
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
-from jaxem.arrays import clean, float_type, indexable, is_traced, promote, real
+from jaxem.arrays import clean, float_type, indexable, is_traced, real
 from jaxem.errors import ModelError
 from jaxem.families import family_of
-from jaxem.program import describe, supports
+from jaxem.program import describe, mixtures, supports
 from jaxem.program.construction import Constructions
 from jaxem.program.describe import Peeled, peel
 from jaxem.program.jaxprs import marker
 from jaxem.program.sites import Given, Parameter, Site, Step
 
 Message = dict[str, Any]
-
-_MIXTURES = dist.MixtureSameFamily, dist.MixtureGeneral
 
 UNSEEDED = "jaxem: a key that the model was not given"
 """Tags the keys that are handed out for starting values."""
@@ -134,7 +131,7 @@ class Recorder(Messenger):
 
     def _outline(self, msg: Message, peeled: Peeled, role: str) -> Site:
         site = describe.outline(msg, peeled, role)
-        if role == "prior" or not (family_of(peeled.base) or type(peeled.base) in _MIXTURES):
+        if role == "prior" or not (family_of(peeled.base) or type(peeled.base) in mixtures.KINDS):
             site = replace(site, given=self._claim(peeled.base, len(site.shape)))
         return replace(site, origin=f"jaxem: {self.scan} {site.name}")
 
@@ -218,7 +215,7 @@ class Recorder(Messenger):
             dtype = int if site.origin in self.reading.indices else dtype
         if site.origin in self.reading.labels:
             return self._label(site, base, self._traced(value)).astype(dtype)
-        if type(base) in _MIXTURES:
+        if type(base) in mixtures.KINDS:
             self._mixture(site, base, self._traced(value))
         else:
             self.sites.append(describe.with_density(site, base, self._traced(value)))
@@ -243,70 +240,16 @@ class Recorder(Messenger):
 
     def _mixture(self, site: Site, mixture: Any, value: Any) -> None:
         """A mixture distribution is a latent, named after the site, and its components."""
-        mixing = mixture.mixing_distribution
-        if not family_of(mixing):
-            mixing = dist.CategoricalLogits(mixing.logits)  # all that the mixture reads of it
-        choice = self._latent(replace(site, is_choice=True), mixing)
-        if type(mixture) is dist.MixtureSameFamily:
-            part = peel(mixture.component_distribution)
-            pick = _picker(choice, part.joined)
-            masks = tuple(pick(mask, 0) for mask in part.masks)
-            self._component(site, replace(part, masks=masks), value, pick)
-            return
-        if supports.core(mixture.support) is not constraints.real:
-            inside = mixture.support(value) | jnp.isnan(value).any(_event_axes(mixture))
-            limit = Given(owner=type(mixture), name="support", value=promote(inside, choice.ndim))
-            self.sites[-1] = replace(self.sites[-1], given=(*self.sites[-1].given, limit))
-        for k, component in enumerate(mixture.component_distributions):
-            gated = replace(site, masks=(*site.masks, choice == k))
-            self._component(gated, peel(component), value, None)
-
-    def _component(self, site: Site, part: Peeled, value: Any, pick: Any) -> None:
-        describe.require_support(site.name, part.base)
-        inner = part.shape[len(part.shape) - part.joined :]
-        ndim = len(site.shape) + len(inner)
-
-        def extend(array: Any) -> Any:
-            return array.reshape(array.shape + (1,) * len(inner))
-
-        given: tuple[Given, ...] = ()
-        if not family_of(part.base) and pick:
-            claimed = self._claim(part.base, len(site.shape), 1 + len(inner))
-            given = tuple(replace(each, repeated=len(inner)) for each in claimed)
-        elif not family_of(part.base):
-            given = self._claim(part.base, ndim)
-        site = replace(
-            site,
-            shape=site.shape + inner,
-            plates=site.plates + (None,) * len(inner),
-            joined=len(inner),
-            distribution=type(part.base).__name__,
-            given=given,
-            masks=(*map(extend, site.masks), *(promote(mask, ndim) for mask in part.masks)),
-            scale=jax.tree.map(extend, site.scale),
-        )
-        self.sites.append(describe.with_density(site, part.base, value, pick))
-
-
-def _event_axes(distribution: Any) -> tuple[int, ...]:
-    return tuple(range(-distribution.event_dim, 0))
+        choice = self._latent(replace(site, is_choice=True), mixtures.mixing_of(mixture))
+        latent = self.sites.pop()
+        limit = mixtures.own_support(mixture, value, choice.ndim)
+        self.sites.append(replace(latent, given=latent.given + limit))
+        self.sites += mixtures.components(site, mixture, value, choice, self._claim)
 
 
 def _is_finite_scalar(base: Any) -> bool:
     support = base.support
     return support is constraints.boolean or isinstance(support, constraints.integer_interval)
-
-
-def _picker(choice: Any, joined: int) -> Callable[[Any, int], Any]:
-    def pick(array: Any, event_ndim: int) -> Any:
-        after = joined + event_ndim
-        array = promote(array, choice.ndim + 1 + after)
-        if array.shape[choice.ndim] > 1:
-            index = choice.reshape(choice.shape + (1,) * (1 + after))
-            array = jnp.take_along_axis(array, index, choice.ndim, mode="promise_in_bounds")
-        return array.squeeze(choice.ndim)
-
-    return pick
 
 
 def unflatten(structure: Any, vector: Any) -> Any:

@@ -69,7 +69,10 @@ def fold(
     part = problem.plan.parts[index]
     rows = part.group.rows
     if rows is None or not part.is_divisible:
-        return body(block_of(problem, index, params, extras))
+        block = block_of(problem, index, params, extras)
+        if problem.share is not None:  # every share sees such a part, and the first counts it
+            block = replace(block, weight=block.weight.map(lambda w: w * (problem.share == 0)))
+        return body(block)
     if problem.mesh is not None:
         return _across_devices(problem, index, params, body, width), None
     count = problem.sizes(index)[rows]

@@ -24,7 +24,8 @@ _sweep = jax.jit(sweep)
 def useful_cores(problem: Problem) -> int:
     on_host = not under_transform() and problem.mesh is None and jax.default_backend() == "cpu"
     wide = any(t.has_fast_form and t.width(True) >= WIDE * t.steps for t in problem.plan.terms)
-    if not on_host or wide or not all(part.is_divisible for part in problem.plan.parts):
+    undivided = (i for i, part in enumerate(problem.plan.parts) if not part.is_divisible)
+    if not on_host or wide or sum(map(problem.work_in, undivided)) > WORK_PER_CORE / 100:
         return 1
     return max(1, min(os.cpu_count() or 1, MAX_CORES, problem.work // WORK_PER_CORE))
 
