@@ -165,7 +165,7 @@ class Fit:
             if not is_traced(finite) and not finite:
                 raise DataError(
                     f"Site {site!r} has a gap with no finite posterior mean: its distribution has "
-                    "no mean, or a covariate of that row is missing."
+                    "no mean, or a covariate of that row is missing or makes an argument invalid."
                 )
             return filled
 

@@ -6,7 +6,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from numpyro import handlers, plate, sample
+from numpyro import factor, handlers, plate, sample
 from scipy import sparse
 
 import jaxem
@@ -101,6 +101,9 @@ STATISTICS = {
     "running total": jnp.cumsum,
     "count": lambda t: t / len(t),
     "position": lambda t: t * jnp.arange(len(t)),
+    "NumPy's position": lambda t: t + np.arange(len(t)),
+    "lag": lambda t: jnp.diff(t, prepend=0.0),
+    "group total": lambda t: jax.ops.segment_sum(t, t.astype(int) % 2, 2)[t.astype(int) % 2],
     "NumPy's median": lambda t: t - np.median(t),
     "NumPy's ranks": lambda t: np.argsort(np.asarray(t)),
     "Python's max": lambda t: t / float(max(t)),
@@ -128,6 +131,12 @@ def test_batches_refuse_a_term_that_each_would_count_and_a_prior_that_differs():
         slope = sample("slope", dist.Normal(x.mean()))
         handlers.block(handlers.substitute(line, {"slope": slope}), hide=["slope"])(x, x)
 
+    def with_penalty(x, strength):
+        factor("penalty", -strength * real("slope") ** 2)
+        line(x, x)
+
+    with pytest.raises(jaxem.ModelError, match="'penalty'"):
+        jaxem.EM(with_penalty).run_batches(KEY, [(X[:6], np.ones(())), (X[6:], np.ones(()))])
     for model, name in ((with_study, "'study'"), (with_prior, "'slope'")):
         with pytest.raises(jaxem.ModelError, match=name):
             jaxem.EM(model).run_batches(KEY, [(X[:6],), (X[6:],)])
@@ -139,6 +148,28 @@ def test_there_is_no_error_or_gradient_away_from_an_optimum():
     assert np.isnan(fit.with_data(X, 2 * X).standard_errors()["slope"])
     hurried = jaxem.EM(line, max_steps=0)
     assert np.isnan(jax.grad(lambda x: hurried.run(KEY, X, x).params["slope"])(X)).all()
+
+
+def test_a_gap_with_an_invalid_argument_is_not_imputed():
+    def model(exposure, count):
+        with plate("rows", len(count)):
+            sample("count", dist.Poisson(exposure * jnp.exp(real("level"))), obs=count)
+
+    fit = jaxem.EM(model).at({"level": 0.0}, [1.0, -999.0], [2, None])
+    with pytest.raises(jaxem.DataError, match="invalid"):
+        fit.impute("count")
+
+
+def test_batches_in_long_format_may_look_up_their_own_tables():
+    def model(age, owner, x):
+        with plate("owners", len(age)):
+            z = sample("z", dist.Bernoulli(logits=age))
+        with plate("rows", len(x)):
+            sample("x", dist.Normal(real("slope") * age[owner] + z[owner]), obs=x)
+
+    owner, em = np.arange(12) // 3, jaxem.EM(model, num_starts=1)
+    batched = em.run_batches(KEY, [(q(4)[:2], owner[:6], X[:6]), (q(4)[2:], owner[:6], X[6:])])
+    assert batched.log_likelihood == pytest.approx(em.run(KEY, q(4), owner, X).log_likelihood)
 
 
 class Unsupported(dist.Distribution):

@@ -120,6 +120,20 @@ def test_an_untaken_branch_may_be_nan(branching):
     assert fit.params["a"] == pytest.approx(4, abs=1e-4)
 
 
+@pytest.mark.parametrize("choose", [jnp.where, "cond"])
+def test_an_untaken_branch_may_make_nan_of_the_data(choose):
+    def model(u, x):
+        a = param("a", 1.0)
+        by_cond = jax.vmap(lambda u: lax.cond(u > 0, lambda: a * jnp.sqrt(u), lambda: a))
+        mean = by_cond(u) if choose == "cond" else choose(u > 0, a * jnp.sqrt(u), a)
+        with plate("rows", len(x)):
+            sample("x", dist.Normal(mean), obs=x)
+
+    assert once(model, np.array([-1.0, 4, 9]), np.array([2.0, 4, 6])).params["a"] == pytest.approx(
+        2
+    )
+
+
 MATRIX = np.array([[2.0, 5.0], [1.0, 3.0]])
 FACTORISATIONS = {
     "lower": lambda m: jax.scipy.linalg.cholesky(m, lower=True),

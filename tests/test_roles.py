@@ -42,6 +42,7 @@ LATENTS = {
     "bent": with_effect(lambda u, g, _: tau() * jnp.tanh(u[g])),
     "a power": with_effect(lambda u, g, _: jnp.exp(u[g]) ** tau()),
     "repeated": with_effect(lambda u, *_: tau() * jnp.repeat(u, 4)),
+    "mapped": with_effect(lambda u, g, _: jax.lax.map(lambda i: u[i], g) * tau()),
     "closed over": with_effect(lambda u, *_: tau() * u[GROUP]),
     "a design": with_effect(lambda u, _, design: real("mu") + tau() * (design @ u)),
     "one-hot": with_effect(lambda u, g, _: (jax.nn.one_hot(g, 3) * u * tau()).sum(-1)),
@@ -57,6 +58,8 @@ PARAMETERS = {
     "a fixed multiple": with_effect(lambda u, g, _: 3 * u[g]),
     "a log link": with_effect(lambda u, g, _: jnp.exp(real("mu") + u[g])),
     "the same, as a product": with_effect(lambda u, g, _: tau() * jnp.exp(u)[g]),
+    "a ceiling": with_effect(lambda u, g, _: tau() * jax.nn.sigmoid(u[g])),
+    "a last layer": with_effect(lambda u, _, design: jnp.tanh(design @ real("first", 3, 3)) @ u),
     "a softmax": with_effect(lambda u, g, _: jax.nn.softmax(real("b", 3) + u)[g]),
     "a fitted centre": with_effect(lambda u, g, _: u[g], lambda: dist.Normal(real("mu"), 1)),
     "the same, truncated": with_effect(
@@ -81,6 +84,23 @@ def test_its_neighbours_are_parameters(name):
     explanation = jaxem.EM(PARAMETERS[name]).explain(GROUP, DESIGN, Y)
     assert explanation.roles["effect"] == "parameter with a prior"
     assert "'effect': parameter with a prior" in str(explanation)
+
+
+def test_effects_that_sum_to_zero_are_effects_too():
+    def model(y):
+        effect = sample("effect", dist.ZeroSumNormal(1.0, (3,)))
+        with plate("rows", len(y)):
+            sample("y", dist.Normal(tau() * effect[GROUP]), obs=y)
+
+    with pytest.raises(jaxem.ModelError, match="'effect' has a fitted spread"):
+        jaxem.EM(model).explain(Y)
+
+
+@pytest.mark.parametrize("step", [lambda x: x > 0, jnp.sign, jnp.floor])
+def test_a_parameter_with_no_slope_is_refused(step):
+    model = with_effect(lambda u, g, _: u[g] + step(g - real("cut")))
+    with pytest.raises(jaxem.ModelError, match=r"'cut'.*no slope"):
+        jaxem.EM(model).explain(GROUP, DESIGN, Y)
 
 
 def test_an_effect_along_a_plate_is_refused_under_reparam_unless_asked_for():

@@ -33,8 +33,14 @@ def reported(log_value: Array) -> Array:
 
 
 def safe_log(value: Array) -> Array:
-    """The logarithm, with `log_zero` and a zero gradient at 0, and NaN below it."""
-    return jnp.where(value == 0, log_zero(), jnp.log(jnp.where(value == 0, 1, value)))
+    """The logarithm, with `log_zero` at 0 and NaN below it.
+
+    It has no slope at 0, nor at the least number, to which NumPyro's `clamp_probs` raises 0.
+    """
+    least = float(np.finfo(float_type()).tiny)
+    is_least = abs(value) <= least
+    floor = jnp.where(value == 0, log_zero(), float(np.log(least)))
+    return jnp.where(is_least, floor, jnp.log(jnp.where(is_least, 1, value)))
 
 
 def pack(*parts: Array) -> Array:

@@ -108,6 +108,12 @@ def poison(site: Site, parameters: Mapping[str, Parameter]) -> Node | None:
     return derive(as_nan, *invalid) if invalid else None
 
 
+def invalid_elements(site: Site) -> list[Node]:
+    """For each argument but a matrix, whose factorisation shows it, the elements where it fails."""
+    givens = (given for is_fitted in (False, True) for given in _constrained(site, is_fitted))
+    return [_invalid(site, given) for given in givens if _constraint(given).event_dim < 2]
+
+
 def _is_sure(site: Site, given: Given, parameters: Mapping[str, Parameter]) -> bool:
     """Whether the argument is valid at any parameters, or its density shows when it is not."""
     constraint, source = core(_constraint(given)), given.value

@@ -10,12 +10,14 @@ from jaxem.errors import ModelError
 from jaxem.program import Description, graph
 from jaxem.program.alignment import Place, operand_places, whole
 from jaxem.program.graph import Node
-from jaxem.program.layout import Group, unit_plates
+from jaxem.program.layout import Group
+from jaxem.program.lookups import lookups
 from jaxem.program.read import Constants, Program
 from jaxem.program.sites import Site
 from jaxem.tables import Kind
 
-_SHIFTS = frozenset({"concatenate", "pad", "reshape", "rev", "slice", "split", "tile"})
+_JOINS = frozenset({"concatenate", "reshape", "tile"})
+"""These only put whole arrays one after another, which does not depend on where batches end."""
 
 
 def _is_argument(node: Node) -> bool:
@@ -24,11 +26,11 @@ def _is_argument(node: Node) -> bool:
 
 
 def _uses(
-    roots: list[tuple[Node, Place | None]], looks_up: bool
+    roots: list[tuple[Node, Place | None]], through: bool
 ) -> Iterator[tuple[Node, Place | None, bool]]:
     """Follow the rows down: each node, where they lie in it, and whether it treats each alone.
 
-    Without `looks_up`, a table that an index reads is left out, with that index if it is no data.
+    With `through`, follow them through joins too, and into each table that an index reads.
     """
     pending, seen = list(roots), set()
     while pending:
@@ -39,9 +41,12 @@ def _uses(
         places = operand_places(node, place) if place else (None,) * len(node.inputs)
         yield node, place, places is not None or _is_argument(node)
         below = list(zip(node.inputs, places or (None,) * len(node.inputs), strict=True))
-        if not looks_up and place and node.op == "gather" and places and places[1]:
-            below = [(n, there) for n, there in below if there and graph.constants(n)]
-        elif not looks_up and place and node.op in _SHIFTS and places is None:
+        if through and node.op == "gather" and places and places[1]:
+            table, index = node.inputs
+            dims = [each.dim for each in lookups(node) if places[0] is None]
+            below = [(table, whole(table, dim)) for dim in dims] or below[:1]
+            below += [(index, places[1])] * bool(graph.constants(index))
+        elif through and place and node.op in _JOINS and places is None:
             is_along = (n for n in node.inputs if place.dim < len(n.shape))
             below = [(n, whole(n, place.dim)) for n in is_along if n.shape[place.dim] > 1]
         pending += below
@@ -60,7 +65,7 @@ def row_arguments(description: Description) -> dict[int, int]:
     roots = [r for m in group.members for r in _along_rows(m.site, m.dims.index(group.rows))]
     roots += [(n, None) for n in graph.leaves((description.priors, description.parameters))]
     dims: dict[int, int | None] = {}
-    for node, place, is_alone in _uses(roots, looks_up=True):
+    for node, place, is_alone in _uses(roots, through=False):
         dim = place and place.dim
         if not is_alone or (_is_argument(node) and place and place != whole(node, dim)):
             return {}
@@ -69,15 +74,19 @@ def row_arguments(description: Description) -> dict[int, int]:
     return {position: dim for position, dim in dims.items() if dim is not None}
 
 
-def require_separable(description: Description, saw_values: bool) -> None:
-    """Refuse a program whose calls on batches do not add up to one call on all their rows."""
-    for group in description.groups:
+def require_separable(description: Description, saw_values: bool, varying: set[int]) -> None:
+    """Refuse a program whose calls on batches do not add up to one call on all their rows.
+
+    `varying` has the positions of the array arguments that are not the same in every batch.
+    """
+    for group, has_units in zip(description.groups, description.resampled, strict=True):
         sites = [member.site for member in group.members]
         behind = graph.constants([(site.density, site.value, site.scale) for site in sites])
-        if not any(map(_is_argument, behind)) and not (saw_values and unit_plates(group)):
+        read = {node.settings["position"] - 1 for node in behind if _is_argument(node)}
+        if not (read & varying or (has_units and (read or saw_values))):
             raise ModelError(
-                f"Site {sites[-1].name!r} reads no array of a batch, so it would count once for "
-                "each. Make it a prior, as a `sample` site, or give each batch its share."
+                f"Site {sites[-1].name!r} reads nothing that differs by batch, so it would count "
+                "once for each. Make it a prior, as a `sample` site, or give each batch its share."
             )
         for site in _summarising(group):
             raise not_separable(site)
@@ -96,10 +105,11 @@ def _summarising(group: Group) -> Iterator[Site]:
     for member in group.members:
         dims = [dim for dim, axis in enumerate(member.dims) if axis and axis.kind == Kind.ROWS]
         roots = [root for dim in dims for root in _along_rows(member.site, dim)]
-        uses = list(_uses(roots, looks_up=False))
+        uses = list(_uses(roots, through=True))
         along = {node for node, place, _ in uses if place}
         for node, place, _ in uses:
-            is_position = node.op == "iota" and place and place.dim == node.settings["dimension"]
+            counts_along = node.op == "iota" and place and place.dim == node.settings["dimension"]
+            is_position = counts_along and place and place.length in counts
             has_rows = node in along or not counts.isdisjoint(node.shape)
             if is_position or (_is_argument(node) and not place and has_rows):
                 yield member.site

@@ -9,8 +9,9 @@ from jaxem.program import graph
 from jaxem.program.alignment import arrivals
 from jaxem.program.factors import Factor, all_of, missing_in
 from jaxem.program.graph import Node
-from jaxem.program.influence import relocated
+from jaxem.program.influence import reach, relocated
 from jaxem.program.jaxprs import derive
+from jaxem.program.sites import Site
 
 
 def covariates(factor: Factor) -> list[Node]:
@@ -44,6 +45,18 @@ def in_use(factor: Factor, covariate: Node) -> Node | None:
     return derive(lambda mask: relocated(mask, place, len(covariate.shape)), present)
 
 
+def _without_idle_nan(site: Site, data: Node) -> Node:
+    """The data with its NaN made harmless, if that is only in branches that are not taken."""
+    nodes = graph.walk(site.density)
+    choices = (n for n in nodes if n.op == "select_n" and n.reads and not n.inputs[0].reads)
+    is_own = set(graph.constants(data)) <= set(graph.constants(site.value))
+    if is_own or data not in graph.walk([choice.inputs[1:] for choice in choices]):
+        return data
+    marks = derive(lambda x: jnp.isnan(x).astype(int), data)
+    reached = reach(site, data, marks, lambda node: not node.reads)
+    return derive(lambda x, read: jnp.where(jnp.isnan(x) & ~read.any(), 1, x), data, reached)
+
+
 def with_safe_covariates(factor: Factor) -> Factor:
     """Fill unused entries with used ones, so that padding cannot put a NaN in a derivative."""
 
@@ -54,9 +67,10 @@ def with_safe_covariates(factor: Factor) -> Factor:
 
     filled = {}
     for covariate in covariates(factor):
-        used = in_use(factor, covariate) if jnp.issubdtype(covariate.dtype, jnp.floating) else None
-        if used is not None:
-            data = derive(fill, covariate.inputs[0], used)
+        if jnp.issubdtype(covariate.dtype, jnp.floating):
+            data = _without_idle_nan(factor.site, covariate.inputs[0])
+            used = in_use(factor, covariate)
+            data = data if used is None else derive(fill, data, used)
             filled[covariate] = graph.alter(covariate, [data], covariate.shape)
     parts = {name: getattr(factor, name) for name in ("row", "design", "trials", "magnitude")}
     return replace(factor, **graph.substitute(parts, filled))

@@ -4,6 +4,8 @@ what multiplies it."""
 from collections.abc import Iterator
 from typing import Literal
 
+import jax.numpy as jnp
+
 from jaxem.program import graph
 from jaxem.program.alignment import Place, operand_places, sources, whole
 from jaxem.program.graph import Node
@@ -14,11 +16,12 @@ from jaxem.tables import Kind
 
 Path = Literal["row", "group", "design"]
 """Each row or step has an entry of its own; data or a plate say which entry an element reads; or
-the entries are weighed by data or a matrix."""
+the entries are weighed by data, or by a matrix whose rows data index."""
 
 _PRODUCTS = frozenset(
     {"conv_general_dilated", "div", "dot_general", "mul", "nested", "pow", "triangular_solve"}
 )
+_FLAT = frozenset({"ceil", "floor", "round", "sign", "stop_gradient"})
 _KEEP_AXES = frozenset({"concatenate", "cumsum", "pad", "rev", "slice", "split", "tile"})
 
 
@@ -64,8 +67,10 @@ def _follow(root: Node, start: Place | None, own: Node, lengths: set[int]) -> It
                 counts = in_order and not graph.constants(lookup.indices)
                 pending.append((node.inputs[0], whole(node.inputs[0], lookup.dim), counts))
         weights = [n for n, p in zip(node.inputs, places, strict=True) if p and own not in n.reads]
-        is_weighed = any(node.op != "mul" or not each.reads for each in weights)
-        if node.op in ("mul", "dot_general", "triangular_solve") and own.size > 1 and is_weighed:
+        if node.op == "nested" and any(not n.reads and n.dtype.kind == "i" for n in weights):
+            yield "group"  # its body may look the entries up
+        is_weighed = any(not each.reads or (node.op != "mul" and not in_order) for each in weights)
+        if node.op in _PRODUCTS - {"div", "pow"} and own.size > 1 and is_weighed:
             yield "design"
 
 
@@ -73,10 +78,21 @@ def _is_by_data(lookup: Lookup, place: Place | None) -> bool:
     return place is not None and any(not n.reads for n, _ in sources(lookup.indices, place))
 
 
+def without_slope(roots: list[Node]) -> list[Node]:
+    """The parameters that reach these nodes only through comparisons or rounding."""
+
+    def is_flat(node: Node) -> bool:
+        return node.op in _FLAT or not jnp.issubdtype(node.dtype, jnp.inexact)
+
+    sloped = set(graph.walk(roots, lambda node: is_flat(node) or not node.upstream))
+    return [parameter for parameter in graph.variables(roots, "param") if parameter not in sloped]
+
+
 def multipliers(roots: list[Node], own: Node) -> Iterator[tuple[Node, bool]]:
     """Each parameter that multiplies a function of `own`, and whether that function is affine.
 
-    A multiple of an exponential is only a shift of its exponent, and so is not one of them.
+    A multiple of a link is no spread: that of an exponential only shifts its exponent, and that of
+    a logistic is a ceiling or a count.
     """
     forms: dict[Node, str] = {own: "affine"}
     for node in graph.walk(roots):
@@ -84,9 +100,10 @@ def multipliers(roots: list[Node], own: Node) -> Iterator[tuple[Node, bool]]:
         if not inner:
             continue
         is_product = node.op in _PRODUCTS
-        if is_product and (inner != {"exponential"} or node.op == "pow"):
+        if is_product and (inner != {"link"} or node.op == "pow"):
             for other in graph.variables([n for n in node.inputs if n not in forms], "param"):
                 yield other, inner == {"affine"}
         is_linear = node.op in graph.MOVES | graph.SUMS | {"convert_element_type"}
         keeps_form = len(inner) == 1 and (is_linear or node.op in ("mul", "div", "dot_general"))
-        forms[node] = "exponential" if node.op == "exp" else inner.pop() if keeps_form else "other"
+        is_link = node.op in ("exp", "logistic")
+        forms[node] = "link" if is_link else inner.pop() if keeps_form else "other"

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -16,6 +17,7 @@ from jaxem.families.base import safe_log
 from jaxem.families.conjugate import CONJUGATES, WITH_JACOBIAN
 from jaxem.program import supports
 from jaxem.program.construction import constraint_of, is_plainly_valid
+from jaxem.program.jaxprs import VALUES_ONLY
 from jaxem.program.sites import Given, Site
 
 _HAS_LEVELS = dist.CategoricalProbs, dist.CategoricalLogits
@@ -148,10 +150,17 @@ def with_density(
     if isinstance(base, _HAS_LEVELS + _HAS_TWO_LEVELS):
         return replace(site, levels=levels_of(site.name, base)[1])
     try:
-        mean = None if supports.inherits(base, "mean") else place(real(base.mean), base.event_dim)
+        mean = _mean(base)
     except NotImplementedError:
-        mean = None
-    return replace(site, mean=mean)
+        return site
+    return (
+        site if supports.inherits(base, "mean") else replace(site, mean=place(mean, base.event_dim))
+    )
+
+
+def _mean(base: Any) -> Any:
+    with jax.named_scope(VALUES_ONLY):
+        return real(base.mean)
 
 
 def _finite_ends(ends: Any) -> Any:
@@ -230,7 +239,7 @@ def typical_value(base: Any, support: Any, shape: tuple[int, ...]) -> Any:
     """Where a parameter with a prior starts: the prior's mean, if that is in its support."""
     fallback = real(support.feasible_like(jnp.zeros(shape)))
     try:
-        mean = jnp.broadcast_to(real(base.mean), shape)
+        mean = jnp.broadcast_to(_mean(base), shape)
     except NotImplementedError:
         return fallback
     return jnp.where(jnp.isfinite(mean).all() & jnp.all(support(mean)), mean, fallback)

@@ -24,6 +24,9 @@ marker.def_abstract_eval(lambda _, *, shape, dtype, **__: jax.core.ShapedArray(s
 RULE_DEPTH = 2
 """Derivative rules are compared down to the second derivative, the highest that a fit takes."""
 
+VALUES_ONLY = "jaxem_values_only"
+"""The name of a scope whose results are not differentiated, so that its rules need no reading."""
+
 _CALLS = {
     "jit": "jaxpr",
     "checkpoint": "jaxpr",
@@ -84,6 +87,7 @@ def _needed(jaxpr: Any) -> list[Any]:
 @dataclass(frozen=True)
 class _Reader:
     lift: Callable[[Any], Node]
+    depth: int = RULE_DEPTH
     within: tuple[Body, ...] = ()
     """The functions whose derivative rules are being read."""
 
@@ -105,7 +109,9 @@ class _Reader:
 
         for equation in _needed(jaxpr):
             operands = [read(atom) for atom in equation.invars]
-            nodes.update(zip(equation.outvars, self._equation(equation, operands), strict=True))
+            scopes = equation.source_info.name_stack
+            reader = replace(self, depth=0) if scopes and VALUES_ONLY in str(scopes) else self
+            nodes.update(zip(equation.outvars, reader._equation(equation, operands), strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
     def body(self, closed: Any, arguments: Sequence[Node] | None = None) -> Body:
@@ -169,7 +175,7 @@ class _Reader:
 
     def _custom(self, equation: Any, function: Any, operands: list[Node]) -> list[Node]:
         whole = self.body(function)
-        if whole in self.within or len(self.within) == RULE_DEPTH:
+        if whole in self.within or len(self.within) >= self.depth:
             return self.results(function, operands)
         for parameter in graph.variables(operands[: _closed_over(equation)], "param"):
             raise ModelError(

@@ -11,10 +11,11 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import jax.numpy as jnp
+from numpyro.distributions import constraints
 
 from jaxem.errors import ModelError
 from jaxem.program import graph
-from jaxem.program.dependence import multipliers, paths_to
+from jaxem.program.dependence import multipliers, paths_to, without_slope
 from jaxem.program.factors import all_of
 from jaxem.program.graph import Node
 from jaxem.program.jaxprs import derive
@@ -40,6 +41,14 @@ def classify(
         groups = lay_out([site for site in others if site.name not in fixed])
         priors += [_as_prior([s for s in others if s.name == name]) for name in sorted(fixed)]
     _refuse_continuous_latents(priors, parameters, groups, latents)
+    likelihood = [
+        (m.site.arguments, m.site.log_prob, m.site.value) for g in groups for m in g.members
+    ]
+    for parameter in without_slope(graph.leaves(likelihood)):
+        raise ModelError(
+            f"Parameter {parameter.name!r} reaches the likelihood only through comparisons or "
+            "rounding, so it has no slope. Make it a finite latent over its possible values."
+        )
 
     roles: dict[str, Role] = dict.fromkeys(parameters, "parameter")
     for prior in priors:
@@ -139,7 +148,10 @@ def _why_latent(prior: Site, parameter: Parameter, groups: list[Group]) -> Itera
     for spread in _spreads(prior):
         if is_effect or spread not in settled:
             yield f"has a fitted spread, {spread.name!r}, as a random effect does"
-    if parameter.domain == "real":
+    if (
+        parameter.domain in ("real", "ordered")
+        or type(parameter.constraint) is constraints.zero_sum
+    ):
         for spread, is_direct in multipliers(arguments, own):
             is_in_design = "design" in paths and is_direct and spread not in settled
             if "group" in paths or is_in_design:

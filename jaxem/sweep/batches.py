@@ -77,7 +77,9 @@ class Batches:
         with frame_hint(self.columns):
             self.program, constants = read(model, largest, {})
         plan = plan_for(self.program, constants)
-        batching.require_separable(plan.description, self.program.saw_values)
+        batching.require_separable(
+            plan.description, self.program.saw_values, self._varying(largest)
+        )
         self._require_halves_alike(largest, plan, constants)
         self.shapes = [array.shape for array in _arrays(largest)]
         self.dims = batching.row_arguments(plan.description)
@@ -111,23 +113,27 @@ class Batches:
         for group in plan.description.groups:
             rows = group.links[0].child if group.links else group.rows
             count = group.sizes[rows] if rows else 0
-            if count < (4 if self.program.saw_values else 3):
+            if count < 4:  # an axis of one row would change the graph
                 continue
-            cuts = np.split(np.arange(count), [count // 2 if self.program.saw_values else -1])
+            halves = (_cut(batch, count, half) for half in np.array_split(np.arange(count), 2))
             try:
-                parts = [
-                    read(self.model, _with_arrays(batch, _cut(batch, count, each)), {})
-                    for each in cuts[: 1 + self.program.saw_values]
-                ]
+                parts = [read(self.model, _with_arrays(batch, half), {}) for half in halves]
             except (ModelError, DataError):
                 if not self.program.saw_values:
                     continue  # its sizes are arguments of their own, and the graph shows the rest
                 raise batching.not_separable(group.members[-1].site) from None
             site = batching.differing_site(self.program, parts[0][0])
-            if self.program.saw_values:
-                site = site or batching.site_unlike_its_parts(self.program, constants, parts)
-            if site:
+            if site := site or batching.site_unlike_its_parts(self.program, constants, parts):
                 raise batching.not_separable(site)
+
+    def _varying(self, largest: Any) -> set[int]:
+        """The array arguments that differ between batches; all of them, if there is only one."""
+        arrays, varying, count = dict(enumerate(_arrays(largest))), set(), 0
+        for batch in self._cleaned():
+            own, count = dict(enumerate(_arrays(batch))), count + 1
+            alike = (i for i in arrays if i not in varying)
+            varying |= {i for i in alike if not np.array_equal(own.get(i, ()), arrays[i], True)}
+        return varying if count > 1 else set(arrays)
 
     def _rows(self, batch: Any) -> int | None:
         """How many rows the batch has, if padding it makes it like the largest."""

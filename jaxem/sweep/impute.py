@@ -14,6 +14,7 @@ from jaxem.errors import ModelError
 from jaxem.families import gaussian
 from jaxem.mstep.coordinates import Params
 from jaxem.program import graph
+from jaxem.program.arguments import invalid_elements
 from jaxem.program.factors import all_of, missing_in
 from jaxem.program.graph import Node
 from jaxem.program.indices import index_checks
@@ -97,7 +98,10 @@ def _conditional_mean(term: Term, scope: Scope) -> Table:
             f"Site {site.name!r} cannot be imputed, since a {site.distribution} has no mean."
         )
     gates = [table(mask) for mask in site.masks if mask.reads]
-    return functools.reduce(lambda result, gate: keep(gate, result), gates, table(mean))
+    valid = table(mean)
+    for invalid in invalid_elements(site):
+        valid = keep(table(invalid).map(jnp.logical_not), valid, jnp.nan)
+    return functools.reduce(lambda result, gate: keep(gate, result), gates, valid)
 
 
 @compiled(2, 3)
@@ -142,7 +146,9 @@ def impute(
             if _has_levels(other.site) and not has_levels:
                 mean = (mean * Table.of(jnp.arange(mean.sizes[I]), [I])).reduce(jnp.sum, [I])
             values = values + mean.on((*other.factor.dims, I)[: ndim + has_levels])
-        return jnp.broadcast_to(values.argmax(-1) if has_levels else values, term.site.value.shape)
+        if has_levels:
+            values = jnp.where(jnp.isnan(values).any(-1), jnp.nan, values.argmax(-1))
+        return jnp.broadcast_to(values, term.site.value.shape)
 
     if found[0][2].site.role == "label":
         low = latent_sites(problem.plan)[name][1][0].own.settings["low"]
