@@ -219,7 +219,11 @@ class Fit:
 
         NaN away from an optimum, on a boundary, or where the data do not settle a value.
         """
-        return self._ask(lambda *state: as_declared(state[0], information.standard_errors(*state)))
+
+        def errors(problem: Problem, params: Any) -> Any:
+            return as_declared(problem, information.standard_errors(problem, params, self.em.tol))
+
+        return self._ask(errors)
 
     @property
     def num_params(self) -> Any:

@@ -134,7 +134,7 @@ def solve(problem: Problem, key: Array, start: Start, options: Options, watch: W
 def _solve_traced(problem: Problem, key: Array, start: Start, options: Options) -> Solution:
     fixed, start = lax.stop_gradient((problem, start))
     found = _solve(fixed, lambda: subsample(fixed, key), key, start, options, unwatched)
-    params, log_likelihood, objective = at_optimum(problem, found[:3])
+    params, log_likelihood, objective = at_optimum(problem, found[:3], options.settings.tol)
     return found._replace(params=params, log_likelihood=log_likelihood, objective=objective)
 
 

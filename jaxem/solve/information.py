@@ -32,10 +32,10 @@ def _objective(problem: Problem, params: Params, x: Array) -> Array:
     return evaluate(problem, params | problem.coordinates.values(x), True)[1]
 
 
-def _inverse_information(problem: Problem, params: Params) -> tuple[Array, Array]:
+def _inverse_information(problem: Problem, params: Params, tol: Any) -> tuple[Array, Array]:
     """The pseudo-inverse of the observed information, and the directions that it leaves out.
 
-    It is NaN away from a maximum, where it would mean nothing.
+    It is NaN further from an optimum than `tol` and rounding allow, where it would mean nothing.
     """
     coordinates = problem.coordinates
     gradient, curvature = newton.derivatives(
@@ -47,18 +47,19 @@ def _inverse_information(problem: Problem, params: Params) -> tuple[Array, Array
     along = (vectors * (scale * gradient)[:, None]).sum(0)
     gain = jnp.where(abs(values) > epsilon() ** 0.7, along**2 / abs(values), 0).sum() / 2
     loose = jnp.where(firm, 0, vectors) * jnp.where(scale > 0, scale, 1)[:, None]
-    return jnp.where(gain <= OFF_OPTIMUM, inverse * scale * scale[:, None], jnp.nan), loose
+    is_near = gain <= OFF_OPTIMUM + 2 * tol + epsilon() * problem.sample_size
+    return jnp.where(is_near, inverse * scale * scale[:, None], jnp.nan), loose
 
 
 @compiled()
-def standard_errors(problem: Problem, params: Params) -> Params:
+def standard_errors(problem: Problem, params: Params, tol: Any) -> Params:
     """NaN on a boundary, and for whatever the data do not determine."""
     coordinates = problem.coordinates
     x = _place(problem, params)
     errors = {name: jnp.full_like(value, jnp.nan) for name, value in params.items()}
     if not coordinates.size:
         return errors
-    covariance, loose = _inverse_information(problem, params)
+    covariance, loose = _inverse_information(problem, params, tol)
     for name, slopes in jax.jacfwd(coordinates.values)(x).items():
         error = jnp.sqrt((jnp.matmul(slopes, covariance, precision="highest") * slopes).sum(-1))
         undetermined = abs(slopes @ loose).max(-1) > epsilon() ** 0.25 * error
@@ -92,7 +93,9 @@ def count_parameters(problem: Problem, params: Params) -> Array:
 
 
 @jax.custom_jvp
-def at_optimum(problem: Problem, found: tuple[Params, Array, Array]) -> tuple[Params, Array, Array]:
+def at_optimum(
+    problem: Problem, found: tuple[Params, Array, Array], tol: Any
+) -> tuple[Params, Array, Array]:
     """The parameters, log-likelihood and objective that a solver found, made differentiable."""
     return found
 
@@ -100,7 +103,7 @@ def at_optimum(problem: Problem, found: tuple[Params, Array, Array]) -> tuple[Pa
 @at_optimum.defjvp
 def _implicit(primals: Any, tangents: Any) -> Any:
     """The slope is 0 at the optimum whatever the data, which fixes how the optimum moves."""
-    problem, found = primals[0], at_optimum(*primals)
+    (problem, _, tol), found = primals, at_optimum(*primals)
     params, change = found[0], tangents[0]
     x = _place(problem, params)
 
@@ -114,5 +117,5 @@ def _implicit(primals: Any, tangents: Any) -> Any:
         return moved, *evaluate(problem, moved, True)
 
     push = jax.jvp(slope, (problem,), (change,))[1]
-    move = jnp.matmul(_inverse_information(problem, params)[0], push, precision="highest")
+    move = jnp.matmul(_inverse_information(problem, params, tol)[0], push, precision="highest")
     return found, jax.jvp(outputs, (problem, x), (change, problem.coordinates.tangent(x, move)))[1]
