@@ -22,7 +22,7 @@ from numpyro.infer.autoguide import AutoDelta
 
 import jaxem
 from datasets import load, matrix
-from jaxem.relabel import Move, Symmetry, align
+from jaxem.checking.relabel import Move, Symmetry, align
 from output import heading, panels, print_table, save
 
 KEY = jax.random.key(0)

@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from jaxem import models
+from jaxem.checking.likelihood_ratio import LikelihoodRatioTest, likelihood_ratio_test
+from jaxem.checking.resampling import Bootstrap, bootstrap
+from jaxem.checking.selection import Selection, select
 from jaxem.compare import Comparison, compare
 from jaxem.em import EM, EMState
-from jaxem.errors import ConvergenceWarning, DataError, ModelError
-from jaxem.explain import Explanation
 from jaxem.fit import Fit
-from jaxem.likelihood_ratio import LikelihoodRatioTest, likelihood_ratio_test
-from jaxem.resampling import Bootstrap, bootstrap
-from jaxem.selection import Selection, select
+from jaxem.reporting.explain import Explanation
 from jaxem.solve.status import Status
+from jaxem.support.errors import ConvergenceWarning, DataError, ModelError
 
 if TYPE_CHECKING:
     from jaxem import plot

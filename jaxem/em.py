@@ -10,18 +10,19 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from jaxem.arrays import precision, result, under_transform
-from jaxem.call import Call
-from jaxem.errors import ConvergenceWarning, DataError
-from jaxem.explain import Explanation, explain
 from jaxem.fit import Fit
+from jaxem.passes.batches import Batches
+from jaxem.passes.call import Call
+from jaxem.passes.problem import Problem
 from jaxem.program.read import Model
-from jaxem.solve import diagnosis, driver
+from jaxem.reporting import diagnosis
+from jaxem.reporting.explain import Explanation, explain
+from jaxem.solve import driver
 from jaxem.solve.ascent import Settings, State
 from jaxem.solve.starts import as_declared, given_values, interior
 from jaxem.solve.status import Status
-from jaxem.sweep.batches import Batches
-from jaxem.sweep.problem import Problem
+from jaxem.support.arrays import precision, result, under_transform
+from jaxem.support.errors import ConvergenceWarning, DataError
 
 PATIENCE = 3.0
 """Seconds before the progress bar appears by default."""

@@ -8,18 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxem.arrays import is_traced, precision, result, under_transform
-from jaxem.call import Call
-from jaxem.errors import DataError, ModelError
-from jaxem.frames import Columns
-from jaxem.solve import diagnosis, driver, information
+from jaxem.passes import queries
+from jaxem.passes.call import Call
+from jaxem.passes.impute import impute, missing_counts, require_indices_in_range
+from jaxem.passes.problem import Problem
+from jaxem.reporting import diagnosis
+from jaxem.reporting.summary import summary
+from jaxem.solve import driver, information
 from jaxem.solve.driver import Solution, Starts
 from jaxem.solve.starts import as_declared, given_values
 from jaxem.solve.status import Status
-from jaxem.summary import summary
-from jaxem.sweep import queries
-from jaxem.sweep.impute import impute, missing_counts, require_indices_in_range
-from jaxem.sweep.problem import Problem
+from jaxem.support.arrays import is_traced, precision, result, under_transform
+from jaxem.support.errors import DataError, ModelError
+from jaxem.support.frames import Columns
 
 
 @dataclass(frozen=True, eq=False, repr=False)

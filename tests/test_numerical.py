@@ -10,9 +10,9 @@ from numpyro import handlers
 from scipy import stats
 
 import jaxem
-from jaxem import linalg, models
 from jaxem.models.parts import positive, real, simplex
 from jaxem.program import alignment, graph, jaxprs
+from jaxem.support import linalg, models
 from support import KEY, Y_SD, Y, maximum, mixture_log_likelihood, plain_em, q, run
 
 

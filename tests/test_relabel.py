@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxem.relabel import Move, align, find_symmetries
+from jaxem.checking.relabel import Move, align, find_symmetries
 
 Y = np.array([0.3, -1.2, 2.5, 0.9, 4.0])
 

@@ -14,7 +14,7 @@ from scipy import stats
 import jaxem
 from datasets import matrix, reference
 from jaxem import models
-from jaxem.simulation import Simulator, with_rows_repeated
+from jaxem.checking.simulation import Simulator, with_rows_repeated
 from support import KEY, q
 
 EM = partial(jaxem.EM, progress_bar=False)

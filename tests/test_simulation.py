@@ -14,7 +14,7 @@ from numpyro.distributions.transforms import AffineTransform
 from scipy import stats
 
 import jaxem
-from jaxem.simulation import Simulator
+from jaxem.checking.simulation import Simulator
 
 KEY = jax.random.key(0)
 X = np.linspace(0.5, 3, 30)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxem.arrays import result
+from jaxem.checking.relabel import align
 from jaxem.compare.density import Density
 from jaxem.compare.nuts import MAX_DIVERGENT, PRIORS, count_divergences, run_nuts
 from jaxem.compare.program import Program
@@ -16,7 +16,7 @@ from jaxem.compare.space import Space
 from jaxem.compare.surface import Peak
 from jaxem.compare.terrain import Terrain
 from jaxem.fit import Fit
-from jaxem.relabel import align
+from jaxem.support.arrays import result
 
 MIN_GAIN = 1e-3  # A smaller rise of the objective moves no estimate by 5% of its standard error.
 MAX_R_HAT = 1.05

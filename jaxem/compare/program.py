@@ -12,7 +12,7 @@ from numpyro.ops.provenance import eval_provenance
 
 from jaxem.compare.record import Arrays, CannotCheck, Findings, Record
 from jaxem.compare.recorder import Recorder, packed
-from jaxem.locking import running_model
+from jaxem.support.locking import running_model
 
 # What JAX raises when a float or a boolean is used as an index.
 _INDEX_ERRORS = (TypeError, IndexError, ValueError)

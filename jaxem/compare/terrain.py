@@ -5,11 +5,11 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from jaxem.checking.relabel import find_symmetries
 from jaxem.compare.density import Density
 from jaxem.compare.record import Arrays
 from jaxem.compare.space import Space
 from jaxem.compare.surface import Surface
-from jaxem.relabel import find_symmetries
 
 
 class Terrain:

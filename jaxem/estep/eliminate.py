@@ -11,7 +11,7 @@ from jaxem.estep import markov
 from jaxem.estep.choice import Choice
 from jaxem.estep.scaled import scaled
 from jaxem.estep.schedule import Schedule, Step
-from jaxem.tables import Axis, Kind, Sizes, Table, combine, keep, total, union
+from jaxem.support.tables import Axis, Kind, Sizes, Table, combine, keep, total, union
 
 
 class Potential(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxem.estep.markov import Down
-from jaxem.linalg import matmul
+from jaxem.support.linalg import matmul
 
 LANES = 248
 """How many chains, or pieces of chains, side by side repay the cost of a loop's step."""

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from jaxem.errors import ModelError
 from jaxem.program.factors import Factor
 from jaxem.program.layout import Group, latent_axis
-from jaxem.tables import Axis, Kind
+from jaxem.support.errors import ModelError
+from jaxem.support.tables import Axis, Kind
 
 MAX_TABLE = 2**27
 """The most entries, a gigabyte in float64, of any table that cannot be split by rows."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.arrays import float_type
+from jaxem.support.arrays import float_type
 
 Arguments = Mapping[str, Array]
 

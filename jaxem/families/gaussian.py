@@ -9,8 +9,8 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array, lax
 
-from jaxem import linalg
 from jaxem.families.base import Arguments, Family
+from jaxem.support import linalg
 
 LOG_2PI = float(np.log(2 * np.pi))
 

@@ -13,12 +13,12 @@ import numpy as np
 from jax import Array, lax
 from numpyro.distributions import constraints
 
-from jaxem import linalg
-from jaxem.arrays import float_type
 from jaxem.families.base import smallest
 from jaxem.families.discrete import SIMPLEX_SLACK
 from jaxem.program.sites import Domain
 from jaxem.program.supports import bijection, satisfies
+from jaxem.support import linalg
+from jaxem.support.arrays import float_type
 
 NUDGE = 1e-6
 """The probability given to an outcome that a start rules out."""

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.arrays import float_type
 from jaxem.mstep.charts import Chart, Circle, wrapped
 from jaxem.program.sites import Domain
+from jaxem.support.arrays import float_type
 
 Params = dict[str, Array]
 

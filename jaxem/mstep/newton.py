@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem import linalg
 from jaxem.mstep.coordinates import Coordinates
+from jaxem.support import linalg
 from jaxem.terms.base import epsilon
 
 MAX_ITERATIONS = 200

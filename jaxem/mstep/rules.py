@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxem import linalg
 from jaxem.families import gaussian
 from jaxem.families.base import smallest
 from jaxem.program.sites import Domain
+from jaxem.support import linalg
 from jaxem.terms.base import Cells, Statistics, epsilon
 
 Link = str | float

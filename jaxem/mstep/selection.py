@@ -11,15 +11,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxem.arrays import float_type, is_traced
-from jaxem.compiling import compiled
-from jaxem.errors import ModelError
 from jaxem.families.discrete import SIMPLEX_SLACK
 from jaxem.mstep.coordinates import GENERIC_DOMAINS, generic_value
 from jaxem.program import Description, graph
 from jaxem.program.algebra import Affine, affine
 from jaxem.program.graph import Node
 from jaxem.program.read import Constants
+from jaxem.support.arrays import float_type, is_traced
+from jaxem.support.compiling import compiled
+from jaxem.support.errors import ModelError
 from jaxem.terms.base import Term, epsilon
 from jaxem.terms.scope import Scope
 

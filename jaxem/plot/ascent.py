@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jaxem.errors import ModelError
 from jaxem.fit import Fit
 from jaxem.plot.style import INK, MUTED, axes, finish, legend_above
+from jaxem.support.errors import ModelError
 
 
 def history(fit: Fit, *, ax: Axes | None = None) -> Axes:

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxem.checking.selection import Selection
 from jaxem.compare import Comparison
 from jaxem.plot.style import MUTED, axes, finish, legend_above, name_rows
-from jaxem.selection import Selection
 
 
 def criteria(selection: Selection, *, ax: Axes | None = None) -> Axes:

@@ -10,12 +10,12 @@ import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from jaxem.errors import ModelError
+from jaxem.checking.simulation import arguments_with, arrays_of
+from jaxem.checking.simulation.distributions import parts_of, unwrap
+from jaxem.checking.simulation.redraw import explanation
 from jaxem.fit import Fit
-from jaxem.locking import running_model
-from jaxem.simulation import arguments_with, arrays_of
-from jaxem.simulation.distributions import parts_of, unwrap
-from jaxem.simulation.redraw import explanation
+from jaxem.support.errors import ModelError
+from jaxem.support.locking import running_model
 
 
 def only(names: list[str], chosen: str | None, kind: str) -> str:

@@ -12,11 +12,11 @@ from matplotlib.colors import to_rgb
 from matplotlib.patches import Ellipse
 from matplotlib.ticker import MaxNLocator
 
-from jaxem.arrays import precision
-from jaxem.errors import ModelError
 from jaxem.fit import Fit
 from jaxem.plot.components import Components, only
 from jaxem.plot.style import INK, axes, finish, legend_above
+from jaxem.support.arrays import precision
+from jaxem.support.errors import ModelError
 
 MAX_POINTS = 5_000
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 
-from jaxem.errors import ModelError
 from jaxem.program import graph
 from jaxem.program.arguments import argument_checks, poison
 from jaxem.program.checks import Check, covariate_checks, unmasked, value_checks
@@ -22,6 +21,7 @@ from jaxem.program.read import Constants, Program, may_hold_nan
 from jaxem.program.roles import Role, classify
 from jaxem.program.sites import Parameter, Site
 from jaxem.program.units import sample_size, unit_checks
+from jaxem.support.errors import ModelError
 
 
 @dataclass(frozen=True, eq=False)

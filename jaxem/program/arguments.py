@@ -12,7 +12,6 @@ import numpy as np
 from jax import lax
 from numpyro.distributions import constraints
 
-from jaxem.errors import DataError, ModelError
 from jaxem.families.discrete import SIMPLEX_SLACK
 from jaxem.program import graph
 from jaxem.program.checks import Check
@@ -23,7 +22,8 @@ from jaxem.program.jaxprs import derive
 from jaxem.program.rows import one_row
 from jaxem.program.sites import Given, Parameter, Site
 from jaxem.program.supports import core, satisfies
-from jaxem.tables import Axis, Kind
+from jaxem.support.errors import DataError, ModelError
+from jaxem.support.tables import Axis, Kind
 
 _MET_BY = {
     type(constraints.positive): ("positive",),

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxem.errors import ModelError
 from jaxem.program import Description, graph
 from jaxem.program.alignment import Place, operand_places, whole
 from jaxem.program.graph import Node
@@ -14,7 +13,8 @@ from jaxem.program.layout import Group
 from jaxem.program.lookups import lookups
 from jaxem.program.read import Constants, Program
 from jaxem.program.sites import Site
-from jaxem.tables import Kind
+from jaxem.support.errors import ModelError
+from jaxem.support.tables import Kind
 
 _JOINS = frozenset({"concatenate", "reshape", "tile"})
 """These only put whole arrays one after another, which does not depend on where batches end."""

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxem.errors import ModelError
 from jaxem.program import graph
 from jaxem.program.graph import Node
 from jaxem.program.jaxprs import from_jaxpr
 from jaxem.program.sites import Site
+from jaxem.support.errors import ModelError
 
 Earlier = Callable[[list[Node], int], dict[Node, Any]]
 """For each later step, the values that some latents of the body had so many steps before."""

@@ -12,13 +12,13 @@ from numpyro import handlers
 from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.ops.pytree import PytreeTrace
 
-from jaxem.arrays import clean, real
-from jaxem.errors import DataError, ModelError
 from jaxem.program import describe, graph
 from jaxem.program.carries import Carries, StepGraph
 from jaxem.program.graph import Node
 from jaxem.program.record import Message, Recorder
 from jaxem.program.sites import Site, Step
+from jaxem.support.arrays import clean, real
+from jaxem.support.errors import DataError, ModelError
 
 
 class ChainRecorder(Recorder):

@@ -7,13 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxem.errors import DataError
 from jaxem.program import factors, graph
 from jaxem.program.covariates import covariates, in_use
 from jaxem.program.factors import Factor
 from jaxem.program.graph import Node
 from jaxem.program.jaxprs import derive
 from jaxem.program.sites import Site
+from jaxem.support.errors import DataError
 
 _HIDE_NAN = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "convert_element_type"})
 

@@ -16,9 +16,9 @@ from numpyro.distributions import constraints
 from numpyro.distributions.distribution import COERCIONS
 from numpyro.distributions.transforms import Transform
 
-from jaxem.arrays import is_array, is_traced, promote
 from jaxem.program.sites import Given
 from jaxem.program.supports import core, satisfies
+from jaxem.support.arrays import is_array, is_traced, promote
 
 _JOINS_AXES = dist.Independent, dist.TransformedDistribution, dist.GaussianCopula
 

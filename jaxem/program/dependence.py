@@ -12,7 +12,7 @@ from jaxem.program.graph import Node
 from jaxem.program.layout import Group, unit_plates
 from jaxem.program.lookups import Lookup, lookups
 from jaxem.program.sites import Site
-from jaxem.tables import Kind
+from jaxem.support.tables import Kind
 
 Path = Literal["row", "group", "design"]
 """Each row or step has an entry of its own; data or a plate say which entry an element reads; or

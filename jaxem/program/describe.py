@@ -10,8 +10,6 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import biject_to, constraints
 
-from jaxem.arrays import promote, real
-from jaxem.errors import DataError, ModelError
 from jaxem.families import family_of
 from jaxem.families.base import safe_log
 from jaxem.families.conjugate import CONJUGATES, WITH_JACOBIAN
@@ -19,6 +17,8 @@ from jaxem.program import supports
 from jaxem.program.construction import constraint_of, is_plainly_valid
 from jaxem.program.jaxprs import VALUES_ONLY
 from jaxem.program.sites import Given, Site
+from jaxem.support.arrays import promote, real
+from jaxem.support.errors import DataError, ModelError
 
 _HAS_LEVELS = dist.CategoricalProbs, dist.CategoricalLogits
 _HAS_TWO_LEVELS = dist.BernoulliProbs, dist.BernoulliLogits

@@ -12,8 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxem.arrays import float_type
-from jaxem.errors import ModelError
 from jaxem.families import gaussian
 from jaxem.families.base import log_zero
 from jaxem.program import graph
@@ -24,7 +22,9 @@ from jaxem.program.layout import Group, Placed, latent_axis
 from jaxem.program.lookups import keys_of
 from jaxem.program.rows import one_row
 from jaxem.program.sites import Site
-from jaxem.tables import Axis, Dims, Kind
+from jaxem.support.arrays import float_type
+from jaxem.support.errors import ModelError
+from jaxem.support.tables import Axis, Dims, Kind
 
 MAX_DESIGN = 256
 """The widest regression design, in outputs times coefficients, whose moments are kept."""

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import scipy.sparse
 
-from jaxem.arrays import is_array
-from jaxem.errors import DataError, ModelError
+from jaxem.support.arrays import is_array
+from jaxem.support.errors import DataError, ModelError
 
 NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,

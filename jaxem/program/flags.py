@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxem.arrays import is_traced
-from jaxem.compiling import compiled
 from jaxem.program import graph
 from jaxem.program.graph import Node
 from jaxem.program.jaxprs import derive
 from jaxem.program.read import Constants, Program
+from jaxem.support.arrays import is_traced
+from jaxem.support.compiling import compiled
 
 Settled = tuple[tuple[Node, bool], ...]
 

@@ -6,7 +6,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxem.errors import DataError, ModelError
 from jaxem.program import graph
 from jaxem.program.checks import Check
 from jaxem.program.graph import Node
@@ -14,6 +13,7 @@ from jaxem.program.influence import at_any_value, reach
 from jaxem.program.jaxprs import derive
 from jaxem.program.lookups import Lookup, clips, extent, fills, lookups
 from jaxem.program.sites import Site
+from jaxem.support.errors import DataError, ModelError
 
 NEGATIVE = int(np.iinfo(np.int32).max)
 """The mark of an index before the start. One past the end is marked by its own value."""

@@ -11,11 +11,11 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxem import linalg
-from jaxem.errors import ModelError
 from jaxem.program import graph
 from jaxem.program.graph import Node
 from jaxem.program.nested import Body, Custom, Scan, Solve, While
+from jaxem.support import linalg
+from jaxem.support.errors import ModelError
 
 marker = core.Primitive("jaxem_marker")
 """Stands in a trace for a parameter or a latent. Its operand only ties it to the trace."""

@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 from scipy.cluster.hierarchy import DisjointSet
 
-from jaxem.errors import ModelError
 from jaxem.program import graph
 from jaxem.program.alignment import arrivals
 from jaxem.program.graph import Node
 from jaxem.program.jaxprs import derive
 from jaxem.program.lookups import clips, fills
 from jaxem.program.sites import Site
-from jaxem.tables import Axis, Dims, Kind
+from jaxem.support.errors import ModelError
+from jaxem.support.tables import Axis, Dims, Kind
 
 
 def latent_axis(node: Node, step: str | None = None) -> Axis:

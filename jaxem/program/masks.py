@@ -6,7 +6,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxem.errors import ModelError
 from jaxem.program import graph
 from jaxem.program.checks import Check, active, present_in, unmasked
 from jaxem.program.factors import all_of
@@ -14,7 +13,8 @@ from jaxem.program.graph import Node
 from jaxem.program.influence import at_any_value, reach
 from jaxem.program.jaxprs import derive
 from jaxem.program.layout import Group, Placed, latent_axis
-from jaxem.tables import Table
+from jaxem.support.errors import ModelError
+from jaxem.support.tables import Table
 
 
 def _readers(group: Group, owner: Placed) -> Iterator[tuple[Placed, Node]]:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from jaxem.arrays import promote
 from jaxem.families import family_of
 from jaxem.program import describe, supports
 from jaxem.program.describe import Peeled, peel
 from jaxem.program.sites import Given, Site
+from jaxem.support.arrays import promote
 
 KINDS = dist.MixtureSameFamily, dist.MixtureGeneral
 """Matched by exact type, since a subclass may change the density."""

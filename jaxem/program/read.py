@@ -11,9 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxem.arrays import indexable, is_array, is_key, is_traced
-from jaxem.errors import DataError, ModelError
-from jaxem.locking import running_model
 from jaxem.program import graph
 from jaxem.program.chains import ChainRecorder
 from jaxem.program.failures import NEEDS_VALUES, explained
@@ -21,6 +18,9 @@ from jaxem.program.graph import Node
 from jaxem.program.jaxprs import from_jaxpr
 from jaxem.program.record import UNSEEDED, Reading
 from jaxem.program.sites import Parameter, Site
+from jaxem.support.arrays import indexable, is_array, is_key, is_traced
+from jaxem.support.errors import DataError, ModelError
+from jaxem.support.locking import running_model
 
 _MODEL_FAILURES = (
     AssertionError,

@@ -14,14 +14,14 @@ from jax.flatten_util import ravel_pytree
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
-from jaxem.arrays import clean, float_type, indexable, is_traced, real
-from jaxem.errors import ModelError
 from jaxem.families import family_of
 from jaxem.program import describe, mixtures, supports
 from jaxem.program.construction import Constructions
 from jaxem.program.describe import Peeled, peel
 from jaxem.program.jaxprs import marker
 from jaxem.program.sites import Given, Parameter, Site, Step
+from jaxem.support.arrays import clean, float_type, indexable, is_traced, real
+from jaxem.support.errors import ModelError
 
 Message = dict[str, Any]
 

@@ -13,7 +13,6 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from numpyro.distributions import constraints
 
-from jaxem.errors import ModelError
 from jaxem.program import graph
 from jaxem.program.dependence import multipliers, paths_to, without_slope
 from jaxem.program.factors import all_of
@@ -21,6 +20,7 @@ from jaxem.program.graph import Node
 from jaxem.program.jaxprs import derive
 from jaxem.program.layout import Group, hold_units, lay_out, unit_plates
 from jaxem.program.sites import Parameter, Site
+from jaxem.support.errors import ModelError
 
 Role = Literal["likelihood", "latent", "parameter", "parameter with a prior", "fixed parameter"]
 

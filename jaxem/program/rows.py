@@ -13,7 +13,7 @@ from jaxem.program.alignment import Place, Places, operand_places, result_places
 from jaxem.program.graph import Node
 from jaxem.program.jaxprs import derive
 from jaxem.program.nested import Body, Nested
-from jaxem.tables import Axis
+from jaxem.support.tables import Axis
 
 _SHAPE_SETTINGS = ("shape", "new_sizes", "limit_indices")
 

@@ -9,10 +9,10 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import biject_to, constraints, transforms
 
-from jaxem import linalg
-from jaxem.arrays import float_type, is_traced, real
-from jaxem.errors import ModelError
 from jaxem.program.sites import Domain
+from jaxem.support import linalg
+from jaxem.support.arrays import float_type, is_traced, real
+from jaxem.support.errors import ModelError
 
 
 class Image(constraints.Constraint):

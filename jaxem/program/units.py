@@ -5,12 +5,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxem.errors import ModelError
 from jaxem.program.checks import Check, check, present_in
 from jaxem.program.graph import Node
 from jaxem.program.jaxprs import derive
 from jaxem.program.layout import Group, Link, Placed, top_member
-from jaxem.tables import Dims, Kind, Table, total
+from jaxem.support.errors import ModelError
+from jaxem.support.tables import Dims, Kind, Table, total
 
 _WHOLE_UNITS = "Frequency weights must cover a latent and all below it, with one weight a unit."
 

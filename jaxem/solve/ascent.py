@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.arrays import float_type
 from jaxem.mstep.coordinates import Coordinates, Params
+from jaxem.passes.posterior import Sums
+from jaxem.passes.problem import Problem
 from jaxem.solve.point import Point, assess
 from jaxem.solve.status import RUNNING, Status
-from jaxem.sweep.passes import Sums
-from jaxem.sweep.problem import Problem
+from jaxem.support.arrays import float_type
 from jaxem.terms.base import epsilon
 
 MEMORY = 10

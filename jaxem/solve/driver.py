@@ -8,9 +8,13 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxem.arrays import under_transform
-from jaxem.compiling import compiled
 from jaxem.mstep.coordinates import Params
+from jaxem.passes import queries
+from jaxem.passes.batches import Batches
+from jaxem.passes.blocks import shard
+from jaxem.passes.cores import sweep_on_cores, useful_cores
+from jaxem.passes.posterior import Seeds, sweep
+from jaxem.passes.problem import Problem
 from jaxem.solve.ascent import Settings
 from jaxem.solve.information import at_optimum
 from jaxem.solve.loop import Run, Watch, array_module, climb, from_host, on_device, unwatched
@@ -18,12 +22,8 @@ from jaxem.solve.point import assess
 from jaxem.solve.search import TRACK, default_starts, search, subsample
 from jaxem.solve.starts import interior
 from jaxem.solve.status import Status
-from jaxem.sweep import queries
-from jaxem.sweep.batches import Batches
-from jaxem.sweep.blocks import shard
-from jaxem.sweep.cores import sweep_on_cores, useful_cores
-from jaxem.sweep.passes import Seeds, sweep
-from jaxem.sweep.problem import Problem
+from jaxem.support.arrays import under_transform
+from jaxem.support.compiling import compiled
 
 
 class Options(NamedTuple):

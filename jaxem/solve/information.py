@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.compiling import compiled
 from jaxem.mstep import newton
 from jaxem.mstep.coordinates import Params
 from jaxem.mstep.rules import RULES
 from jaxem.mstep.step import is_straight
+from jaxem.passes.posterior import sweep
+from jaxem.passes.problem import Problem
+from jaxem.passes.queries import evaluate
 from jaxem.solve.point import expectation
-from jaxem.sweep.passes import sweep
-from jaxem.sweep.problem import Problem
-from jaxem.sweep.queries import evaluate
+from jaxem.support.compiling import compiled
 from jaxem.terms.base import epsilon
 
 OFF_OPTIMUM = 1e-2

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.arrays import float_type, under_transform
-from jaxem.compiling import compiled
 from jaxem.mstep.coordinates import Params
+from jaxem.passes.plan import Plan
+from jaxem.passes.posterior import Seeds, Sums, sweep
+from jaxem.passes.problem import Problem
 from jaxem.solve.ascent import RECENT, Settings, State, advance, begin
 from jaxem.solve.status import RUNNING
-from jaxem.sweep.passes import Seeds, Sums, sweep
-from jaxem.sweep.plan import Plan
-from jaxem.sweep.problem import Problem
+from jaxem.support.arrays import float_type, under_transform
+from jaxem.support.compiling import compiled
 
 T = TypeVar("T")
 

@@ -10,10 +10,10 @@ from jax import Array
 from jaxem.families.base import is_log_zero, reported
 from jaxem.mstep.coordinates import Params
 from jaxem.mstep.step import Expectation, log_prior, maximise
+from jaxem.passes.posterior import Sums
+from jaxem.passes.problem import Problem
 from jaxem.program.covariates import has_covariates
-from jaxem.sweep.passes import Sums
-from jaxem.sweep.problem import Problem
-from jaxem.tables import Kind, Table
+from jaxem.support.tables import Kind, Table
 from jaxem.terms.base import Term, epsilon
 
 

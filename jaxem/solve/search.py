@@ -13,17 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.arrays import under_transform
-from jaxem.compiling import compiled
 from jaxem.mstep.coordinates import Params
+from jaxem.passes.posterior import Seeds
+from jaxem.passes.problem import Problem
 from jaxem.solve.ascent import Settings
 from jaxem.solve.loop import Run, Watch, array_module, climb, coordinate_count, repeat
 from jaxem.solve.seeds import draw_seeds, features_of
 from jaxem.solve.starts import has_twins, interior, jittered
 from jaxem.solve.status import Status
-from jaxem.sweep.passes import Seeds
-from jaxem.sweep.problem import Problem
-from jaxem.tables import Kind
+from jaxem.support.arrays import under_transform
+from jaxem.support.compiling import compiled
+from jaxem.support.tables import Kind
 
 RACE_STEPS = 10
 FINISHERS = 4

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem import linalg
-from jaxem.compiling import compiled
+from jaxem.passes.blocks import Block, block_of
+from jaxem.passes.plan import Part
+from jaxem.passes.problem import Problem
 from jaxem.program.layout import Placed, latent_axis
-from jaxem.sweep.blocks import Block, block_of
-from jaxem.sweep.plan import Part
-from jaxem.sweep.problem import Problem
-from jaxem.tables import Axis, Kind, Table, combine, keep
+from jaxem.support import linalg
+from jaxem.support.compiling import compiled
+from jaxem.support.tables import Axis, Kind, Table, combine, keep
 from jaxem.terms.base import Rows, Term
 from jaxem.terms.linear import Linear
 

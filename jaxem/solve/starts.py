@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.arrays import float_type, is_traced, under_transform
-from jaxem.compiling import compiled
-from jaxem.errors import ModelError
 from jaxem.mstep.coordinates import Params
+from jaxem.passes.blocks import block_of
+from jaxem.passes.posterior import coefficients_of, weigh
+from jaxem.passes.problem import Problem
 from jaxem.program.layout import latent_axis
 from jaxem.program.record import unflatten
-from jaxem.sweep.blocks import block_of
-from jaxem.sweep.passes import coefficients_of, weigh
-from jaxem.sweep.problem import Problem
+from jaxem.support.arrays import float_type, is_traced, under_transform
+from jaxem.support.compiling import compiled
+from jaxem.support.errors import ModelError
 from jaxem.terms.base import epsilon
 
 

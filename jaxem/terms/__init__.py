@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from jaxem.families.gaussian import Gaussian
 from jaxem.program.factors import Factor
-from jaxem.tables import Axis, Sizes
+from jaxem.support.tables import Axis, Sizes
 from jaxem.terms.base import Term
 from jaxem.terms.general import General
 from jaxem.terms.linear import Linear

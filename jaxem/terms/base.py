@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.arrays import float_type
 from jaxem.program import graph
 from jaxem.program.factors import Factor
 from jaxem.program.graph import Node
 from jaxem.program.layout import latent_axis
-from jaxem.tables import Axis, Dims, Kind, Sizes, Table, combine, contract, keep, total
+from jaxem.support.arrays import float_type
+from jaxem.support.tables import Axis, Dims, Kind, Sizes, Table, combine, contract, keep, total
 from jaxem.terms.scope import Scope, Stacked
 
 I, J, P, Q, F = (Axis(Kind.EVENT, name) for name in "ijpqf")  # noqa: E741

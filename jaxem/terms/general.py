@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.families.base import log_zero
-from jaxem.tables import Table, combine, contract, keep
+from jaxem.support.tables import Table, combine, contract, keep
 from jaxem.terms.base import Cells, Collector, I, J, Rows, Statistics, Term, epsilon
 
 DIRECTIONS_AT_ONCE = 32

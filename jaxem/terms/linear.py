@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxem.arrays import float_type
 from jaxem.families.base import Family
-from jaxem.tables import Table, contract, keep, union
+from jaxem.support.arrays import float_type
+from jaxem.support.tables import Table, contract, keep, union
 from jaxem.terms.base import Cells, Collector, F, I, Rows, Statistics, Term, epsilon
 
 

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.arrays import float_type
 from jaxem.families import gaussian
 from jaxem.families.gaussian import diagonal
 from jaxem.program import graph
-from jaxem.tables import Kind, Table, contract, keep, union
+from jaxem.support.arrays import float_type
+from jaxem.support.tables import Kind, Table, contract, keep, union
 from jaxem.terms.base import Cells, Collector, F, I, J, P, Q, Rows, Statistics, epsilon
 from jaxem.terms.linear import Linear
 

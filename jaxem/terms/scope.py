@@ -11,7 +11,7 @@ from jax import Array
 from jaxem.program import graph
 from jaxem.program.graph import Node
 from jaxem.program.layout import latent_axis
-from jaxem.tables import Axis, Sizes, Table
+from jaxem.support.tables import Axis, Sizes, Table
 
 Stacked = tuple[Array, tuple[Axis, ...]]
 """A variable's values, stacked along these leading axes, which are in order."""

@@ -12,10 +12,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxem.estep.eliminate import Plates
 from jaxem.mstep.coordinates import Params
+from jaxem.passes.problem import Problem
 from jaxem.program import graph
 from jaxem.program.layout import top_member
-from jaxem.sweep.problem import Problem
-from jaxem.tables import Table
+from jaxem.support.tables import Table
 from jaxem.terms.scope import Scope
 
 

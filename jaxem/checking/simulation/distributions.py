@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from jaxem.arrays import is_traced
+from jaxem.support.arrays import is_traced
 
 _SHAPING = (dist.MaskedDistribution, dist.ExpandedDistribution, dist.Independent)
 _UNCENSORED = "ignores the censoring when it draws. Give the censoring a model of its own"

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxem import replicates
-from jaxem.arrays import precision, result
-from jaxem.errors import DataError, ModelError
+from jaxem.checking import replicates
+from jaxem.checking.relabel import Params, align, find_symmetries
 from jaxem.fit import Fit
-from jaxem.relabel import Params, align, find_symmetries
 from jaxem.solve.status import Status
+from jaxem.support.arrays import precision, result
+from jaxem.support.errors import DataError, ModelError
 
 
 @dataclass(frozen=True, repr=False)

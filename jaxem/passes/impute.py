@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.arrays import float_type, is_traced
-from jaxem.compiling import compiled
-from jaxem.errors import ModelError
 from jaxem.families import gaussian
 from jaxem.mstep.coordinates import Params
+from jaxem.passes.plan import Plan
+from jaxem.passes.posterior import traverse
+from jaxem.passes.problem import Problem
+from jaxem.passes.queries import join_steps, latent_sites, posterior
 from jaxem.program import graph
 from jaxem.program.arguments import invalid_elements
 from jaxem.program.factors import all_of, missing_in
@@ -20,11 +21,10 @@ from jaxem.program.graph import Node
 from jaxem.program.indices import index_checks
 from jaxem.program.jaxprs import derive
 from jaxem.program.sites import Site
-from jaxem.sweep.passes import traverse
-from jaxem.sweep.plan import Plan
-from jaxem.sweep.problem import Problem
-from jaxem.sweep.queries import join_steps, latent_sites, posterior
-from jaxem.tables import Kind, Table, keep, union
+from jaxem.support.arrays import float_type, is_traced
+from jaxem.support.compiling import compiled
+from jaxem.support.errors import ModelError
+from jaxem.support.tables import Kind, Table, keep, union
 from jaxem.terms.base import I, J, Term
 from jaxem.terms.scope import Scope
 

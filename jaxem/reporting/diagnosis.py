@@ -7,23 +7,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxem.compiling import compiled
-from jaxem.errors import DataError
 from jaxem.estep.choice import Choice
 from jaxem.estep.eliminate import infer
 from jaxem.families.base import is_log_zero
 from jaxem.mstep.coordinates import Params
+from jaxem.passes import queries
+from jaxem.passes.blocks import Block, fold
+from jaxem.passes.posterior import coefficients_of, sweep, weigh
+from jaxem.passes.problem import Problem
 from jaxem.program import graph
 from jaxem.program.layout import latent_axis
 from jaxem.solve.point import collapses, expectation
 from jaxem.solve.search import subsample
 from jaxem.solve.starts import has_twins
 from jaxem.solve.status import Status
-from jaxem.sweep import queries
-from jaxem.sweep.blocks import Block, fold
-from jaxem.sweep.passes import coefficients_of, sweep, weigh
-from jaxem.sweep.problem import Problem
-from jaxem.tables import Kind, Table, keep
+from jaxem.support.compiling import compiled
+from jaxem.support.errors import DataError
+from jaxem.support.tables import Kind, Table, keep
 
 REASONS = {
     Status.CONVERGED: "Converged: the estimated distance to the optimum is below `tol`.",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from jaxem.errors import DataError
+from jaxem.support.errors import DataError
 
 _ALIGNMENT = 64
 

@@ -6,12 +6,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxem.arrays import Precise, clean, float_type, held, is_array, is_key, is_traced
-from jaxem.errors import DataError, ModelError
-from jaxem.frames import Columns, columns_of, frame_hint, in_fitted_order, require_one_row_order
+from jaxem.passes.problem import Bound, bind_program
 from jaxem.program.graph import Node
 from jaxem.program.read import Constants, Model, Program, read
-from jaxem.sweep.problem import Bound, bind_program
+from jaxem.support.arrays import Precise, clean, float_type, held, is_array, is_key, is_traced
+from jaxem.support.errors import DataError, ModelError
+from jaxem.support.frames import (
+    Columns,
+    columns_of,
+    frame_hint,
+    in_fitted_order,
+    require_one_row_order,
+)
 
 _CHANGED = (
     "The model, or something that it closes over, has changed since this fit was made. Restore it, "

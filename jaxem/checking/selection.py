@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxem.checking.replicates import outcome
 from jaxem.em import EM
-from jaxem.errors import ConvergenceWarning, DataError, ModelError
 from jaxem.fit import Fit
-from jaxem.replicates import outcome
 from jaxem.solve.status import Status
+from jaxem.support.errors import ConvergenceWarning, DataError, ModelError
 
 CRITERIA = ("aic", "bic", "icl")
 

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.compiling import compiled
-from jaxem.errors import DataError, ModelError
 from jaxem.estep.choice import Choice
 from jaxem.families.base import is_log_zero, reported
 from jaxem.mstep.coordinates import Params
 from jaxem.mstep.step import log_prior
+from jaxem.passes.blocks import block_of
+from jaxem.passes.plan import Part, Plan
+from jaxem.passes.posterior import Visit, coefficients_of, traverse, weigh
+from jaxem.passes.problem import Problem
 from jaxem.program.layout import Placed, latent_axis
-from jaxem.sweep.blocks import block_of
-from jaxem.sweep.passes import Visit, coefficients_of, traverse, weigh
-from jaxem.sweep.plan import Part, Plan
-from jaxem.sweep.problem import Problem
-from jaxem.tables import Axis, Kind, Table
+from jaxem.support.compiling import compiled
+from jaxem.support.errors import DataError, ModelError
+from jaxem.support.tables import Axis, Kind, Table
 
 
 def _total(

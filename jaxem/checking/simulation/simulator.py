@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 
-from jaxem.errors import ModelError
+from jaxem.checking.simulation.arguments import Arrays, arguments_with, arrays_of
+from jaxem.checking.simulation.redraw import Draw, Plan, Redraw, explanation, refusal
 from jaxem.fit import Fit
-from jaxem.locking import running_model
-from jaxem.simulation.arguments import Arrays, arguments_with, arrays_of
-from jaxem.simulation.redraw import Draw, Plan, Redraw, explanation, refusal
+from jaxem.support.errors import ModelError
+from jaxem.support.locking import running_model
 
 Draws = dict[str, Draw]
 """By site, with a first axis for the keys."""

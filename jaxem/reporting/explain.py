@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from jaxem.estep.schedule import Step
 from jaxem.mstep.rules import RULES
 from jaxem.mstep.updates import Update
+from jaxem.passes.plan import Part, Plan
 from jaxem.program.layout import latent_axis
 from jaxem.program.roles import Role
-from jaxem.sweep.plan import Part, Plan
 from jaxem.terms.base import Term
 
 _NUMERICAL = {

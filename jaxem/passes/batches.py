@@ -11,19 +11,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxem.arrays import clean, float_type, is_array
-from jaxem.compiling import compiled
-from jaxem.errors import DataError, ModelError
-from jaxem.frames import Columns, columns_of, frame_hint, in_fitted_order, require_one_row_order
 from jaxem.mstep.coordinates import Params
 from jaxem.mstep.step import log_prior
+from jaxem.passes.cores import sweep_on_cores
+from jaxem.passes.plan import Plan, plan_for
+from jaxem.passes.posterior import Sums
+from jaxem.passes.problem import Bound, Problem, bind, bind_program
 from jaxem.program import batching
 from jaxem.program.read import Constants, Model, read
-from jaxem.sweep.cores import sweep_on_cores
-from jaxem.sweep.passes import Sums
-from jaxem.sweep.plan import Plan, plan_for
-from jaxem.sweep.problem import Bound, Problem, bind, bind_program
-from jaxem.tables import Table
+from jaxem.support.arrays import clean, float_type, is_array
+from jaxem.support.compiling import compiled
+from jaxem.support.errors import DataError, ModelError
+from jaxem.support.frames import (
+    Columns,
+    columns_of,
+    frame_hint,
+    in_fitted_order,
+    require_one_row_order,
+)
+from jaxem.support.tables import Table
 
 SAMPLE_ROWS = 4096
 

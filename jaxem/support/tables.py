@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.linalg import matmul
+from jaxem.support.linalg import matmul
 
 
 class Kind(IntEnum):

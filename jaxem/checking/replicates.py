@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from jaxem.arrays import under_transform
 from jaxem.em import PATIENCE
-from jaxem.errors import ConvergenceWarning
 from jaxem.fit import Fit
 from jaxem.solve.status import Status
+from jaxem.support.arrays import under_transform
+from jaxem.support.errors import ConvergenceWarning
 
 BATCH = 20
 SMALL = 50_000

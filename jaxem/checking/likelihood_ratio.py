@@ -7,12 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxem import replicates
-from jaxem.arrays import result
-from jaxem.errors import ConvergenceWarning, DataError
+from jaxem.checking import replicates
+from jaxem.checking.simulation import (
+    Arrays,
+    Simulator,
+    arguments_with,
+    arrays_of,
+    with_rows_repeated,
+)
 from jaxem.fit import Fit
-from jaxem.simulation import Arrays, Simulator, arguments_with, arrays_of, with_rows_repeated
 from jaxem.solve.status import Status
+from jaxem.support.arrays import result
+from jaxem.support.errors import ConvergenceWarning, DataError
 
 TIE = 1e-4
 """Statistics this close are equal: on discrete data ties are common, and they favour the null."""

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from jaxem.arrays import under_transform
+from jaxem.support.arrays import under_transform
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxem.arrays import held, is_traced
-from jaxem.compiling import compiled
 from jaxem.mstep.charts import CHARTS
 from jaxem.mstep.coordinates import Coordinates, Params
+from jaxem.passes.plan import Plan, plan_for
 from jaxem.program import graph
 from jaxem.program.graph import Node
 from jaxem.program.read import Constants, Model, Program, read
-from jaxem.sweep.plan import Plan, plan_for
-from jaxem.tables import Axis, Table
+from jaxem.support.arrays import held, is_traced
+from jaxem.support.compiling import compiled
+from jaxem.support.tables import Axis, Table
 from jaxem.terms.scope import Scope
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxem.errors import DataError, ModelError
+from jaxem.support.errors import DataError, ModelError
 
 Columns = tuple[tuple[str, tuple[Any, ...]], ...]
 """For each frame with named columns: where it stands among the arguments, and those names."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import jax
 
-from jaxem.errors import ModelError
 from jaxem.estep.schedule import Schedule, schedule
 from jaxem.mstep.selection import Prober, Selection
 from jaxem.mstep.updates import Update, choose_updates
@@ -14,6 +13,7 @@ from jaxem.program.graph import Node
 from jaxem.program.layout import Group, top_member
 from jaxem.program.read import Constants, Program
 from jaxem.program.rows import one_row
+from jaxem.support.errors import ModelError
 from jaxem.terms import term_of
 from jaxem.terms.base import Term
 

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxem.arrays import is_array
-from jaxem.errors import ModelError
 from jaxem.fit import Fit
+from jaxem.support.arrays import is_array
+from jaxem.support.errors import ModelError
 
 Arrays = dict[int, Any]
 """Some of a fit's array arguments, by position among their leaves."""

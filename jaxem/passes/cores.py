@@ -7,10 +7,10 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxem.arrays import float_type, precision, under_transform
 from jaxem.mstep.coordinates import Params
-from jaxem.sweep.passes import Sums, sweep
-from jaxem.sweep.problem import Problem
+from jaxem.passes.posterior import Sums, sweep
+from jaxem.passes.problem import Problem
+from jaxem.support.arrays import float_type, precision, under_transform
 
 WORK_PER_CORE = 1_000_000
 """About a millisecond, which repays a visit to the host."""

@@ -11,9 +11,9 @@ import numpyro
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
-from jaxem.arrays import is_traced
-from jaxem.errors import ModelError
-from jaxem.simulation.distributions import obstacle_to_drawing, unwrap
+from jaxem.checking.simulation.distributions import obstacle_to_drawing, unwrap
+from jaxem.support.arrays import is_traced
+from jaxem.support.errors import ModelError
 
 
 def refusal(site: str, cause: str) -> ModelError:

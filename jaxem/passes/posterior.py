@@ -12,10 +12,10 @@ from jaxem.estep.choice import Choice
 from jaxem.estep.eliminate import Inference, Potential, infer
 from jaxem.families.base import is_log_zero, log_zero
 from jaxem.mstep.coordinates import Params
-from jaxem.sweep.blocks import Block, fold
-from jaxem.sweep.plan import Part
-from jaxem.sweep.problem import Problem
-from jaxem.tables import Axis, Table, contract
+from jaxem.passes.blocks import Block, fold
+from jaxem.passes.plan import Part
+from jaxem.passes.problem import Problem
+from jaxem.support.tables import Axis, Table, contract
 from jaxem.terms.base import Cells, Collector, Rows, Statistics, epsilon
 
 FAST_FROM = 200_000

@@ -1,0 +1,1 @@
+"""What knows nothing of EM: arrays, compiling, linear algebra, errors, and the thresholds."""
