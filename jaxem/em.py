@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from jaxem.fit import Fit
 from jaxem.passes.batches import Batches
@@ -17,15 +16,22 @@ from jaxem.passes.problem import Problem
 from jaxem.program.read import Model
 from jaxem.reporting import diagnosis
 from jaxem.reporting.explain import Explanation, explain
-from jaxem.solve import driver
-from jaxem.solve.ascent import Settings, State
+from jaxem.reporting.progress import progress
+from jaxem.solve.climb import Watch
+from jaxem.solve.solution import (
+    Options,
+    Solution,
+    Start,
+    ended_on_saddle,
+    single_step,
+    solve,
+    solve_batches,
+)
 from jaxem.solve.starts import as_declared, given_values, interior
 from jaxem.solve.status import Status
+from jaxem.solve.stopping import Settings
 from jaxem.support.arrays import precision, result, under_transform
 from jaxem.support.errors import ConvergenceWarning, DataError
-
-PATIENCE = 3.0
-"""Seconds before the progress bar appears by default."""
 
 
 class EMState(NamedTuple):
@@ -85,21 +91,23 @@ class EM:
         return Model(self.model, bool(self.jacobian), None if names is None else tuple(names))
 
     @property
-    def options(self) -> driver.Options:
+    def options(self) -> Options:
         default = 2_000 if self.accelerate else 10_000
         steps = default if self.max_steps is None else int(self.max_steps)
-        return driver.Options(
-            self.num_starts, Settings(self.accelerate, steps, self.tol), self.mesh
-        )
+        return Options(self.num_starts, Settings(self.accelerate, steps, self.tol), self.mesh)
 
     def run(self, key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
         """Fit the model to these arguments. The same key gives the same fit."""
+        return self._warned(self._run(key, args, kwargs))
+
+    def _run(self, key: jax.Array, args: Any, kwargs: Any) -> Fit:
         with precision(self.dtype), self._progress() as watch:
             call = Call.of(self._model, args, kwargs)
             problem, declared, _ = call.bound()
-            start = driver.Start(given_values(problem, declared, self.init_params or {}), declared)
-            solution = driver.solve(problem, _checked(key), start, self.options, watch)
-            message = self._report(problem, solution, key)
+            solution = solve(
+                problem, _checked(key), self._start(problem, declared), self.options, watch
+            )
+            message = self._message(problem, solution, key)
         return Fit.of(self, call, problem, solution, message)
 
     def run_batches(self, key: jax.Array, batches: Iterable[tuple[Any, ...]]) -> Fit:
@@ -111,11 +119,13 @@ class EM:
         with precision(self.dtype), self._progress() as watch:
             source = Batches(self._model, batches)
             problem, declared, _ = source.bound
-            start = driver.Start(given_values(problem, declared, self.init_params or {}), declared)
-            solution = driver.solve_batches(source, _checked(key), start, self.options, watch)
-            message = self._report(problem, solution, key)
-        call = Call.without_data(self._model, source.columns, source.bound)
-        return Fit.of(self, call, problem, solution, message)
+            start = self._start(problem, declared)
+            solution = solve_batches(source, _checked(key), start, self.options, watch)
+            message = self._message(problem, solution, key)
+            call = Call.standing_for(
+                self._model, source.largest, source.columns, problem.sample_size
+            )
+        return self._warned(Fit.of(self, call, problem, solution, message))
 
     def at(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Fit:
         """A fit at these parameters, without iterating."""
@@ -125,18 +135,14 @@ class EM:
         """The state at the first start, for `update`."""
         with precision(self.dtype):
             problem, declared, _ = Call.of(self._model, args, kwargs).bound()
-            start = interior(
-                problem, given_values(problem, declared, self.init_params or {}), np.False_
-            )
+            start = interior(problem, self._start(problem, declared).given)
         return EMState(as_declared(problem, result(start)))
 
     def update(self, state: EMState, /, *args: Any, **kwargs: Any) -> tuple[EMState, Any]:
         """One plain EM step. As in `SVI`, also the loss: minus the objective before the step."""
         with precision(self.dtype):
             problem, declared, _ = Call.of(self._model, args, kwargs).bound()
-            params, loss = driver.single_step(
-                problem, given_values(problem, declared, state.params)
-            )
+            params, loss = single_step(problem, given_values(problem, declared, state.params))
         return EMState(as_declared(problem, result(params))), result(loss)
 
     def get_params(self, state: EMState) -> dict[str, Any]:
@@ -148,34 +154,31 @@ class EM:
         with precision(self.dtype):
             return explain(Call.of(self._model, args, kwargs).bound().problem.plan)
 
+    def _start(self, problem: Problem, declared: dict[str, Any]) -> Start:
+        return Start(given_values(problem, declared, self.init_params or {}), declared)
+
     @contextmanager
-    def _progress(self) -> Iterator[driver.Watch]:
-        if self.progress_bar is False or under_transform():
-            yield driver.unwatched
-            return
-        delay = 0 if self.progress_bar else PATIENCE
-        with tqdm(desc="EM", unit=" passes", delay=delay, leave=bool(self.progress_bar)) as bar:
+    def _progress(self) -> Iterator[Watch]:
+        with progress(self.progress_bar, desc="EM", unit=" passes") as update:
+            yield lambda objective, passes: update(
+                passes, lambda: f"objective {np.fmax.reduce(objective, None):.4f}"
+            )
 
-            def watch(state: State, passes: int) -> None:
-                bar.set_postfix_str(f"objective {float(state.point.objective):.4f}", refresh=False)
-                bar.update(passes)
-
-            yield watch
-
-    def _report(self, problem: Problem, solution: driver.Solution, key: jax.Array) -> str | None:
+    def _message(self, problem: Problem, solution: Solution, key: jax.Array) -> str | None:
         if under_transform():
             return None
-        status, trial = Status(int(solution.status)), jax.device_get(solution.last_trial)
-        if status == Status.NOT_FINITE and int(solution.num_steps) == 0:
-            diagnosis.require_possible(problem, trial, "at the starting values")
-        message = diagnosis.reason(problem, trial, status)
-        alone = status == Status.CONVERGED and self.num_starts == 1
-        if alone and diagnosis.is_on_saddle(problem, solution.params, key):
-            message = diagnosis.SADDLE
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
-        if status != Status.CONVERGED and (self.tol > 0 or status != Status.OUT_OF_STEPS):
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
-        return message
+        status = Status(int(solution.status))
+        if status == Status.NOT_FINITE and solution.num_steps == 0:
+            diagnosis.require_possible(problem, solution.last_trial, "at the starting values")
+        is_alone = status == Status.CONVERGED and self.num_starts == 1
+        if is_alone and ended_on_saddle(problem, solution.params, key):
+            return diagnosis.SADDLE
+        return diagnosis.reason(problem, solution.last_trial, status)
+
+    def _warned(self, fit: Fit) -> Fit:
+        if not under_transform() and (fit.message == diagnosis.SADDLE or fit._outcome):
+            warnings.warn(fit.message, ConvergenceWarning, stacklevel=3)
+        return fit
 
 
 def _checked(key: Any) -> jax.Array:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxem.passes import queries
@@ -14,13 +13,14 @@ from jaxem.passes.impute import impute, missing_counts, require_indices_in_range
 from jaxem.passes.problem import Problem
 from jaxem.reporting import diagnosis
 from jaxem.reporting.summary import summary
-from jaxem.solve import driver, information
-from jaxem.solve.driver import Solution, Starts
+from jaxem.solve import information
+from jaxem.solve.solution import Solution, Starts, solve_reweighted, standing
 from jaxem.solve.starts import as_declared, given_values
 from jaxem.solve.status import Status
-from jaxem.support.arrays import is_traced, precision, result, under_transform
+from jaxem.support.arrays import float_type, is_traced, precision, result, under_transform
 from jaxem.support.errors import DataError, ModelError
 from jaxem.support.frames import Columns
+from jaxem.support.steering import xp
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,7 +72,7 @@ class Fit:
             ]
             if absent:
                 raise ModelError(f"No value was given for {', '.join(map(repr, absent))}.")
-            solution = driver.standing(problem, given_values(problem, declared, params))
+            solution = standing(problem, given_values(problem, declared, params))
         return Fit.of(
             em, call, problem, solution, "Evaluated at the given parameters, with no steps."
         )
@@ -105,6 +105,12 @@ class Fit:
     def message(self) -> str:
         """Why it stopped, in words."""
         return self._message or diagnosis.REASONS[self.status]
+
+    @property
+    def _outcome(self) -> Any:
+        """The status, except that a run asked for exactly `max_steps` steps has not failed."""
+        is_excused = (self.em.tol == 0) & (self.status == Status.OUT_OF_STEPS)
+        return self.status * (1 - is_excused)
 
     def _ask(self, question: Callable[..., Any], *more: Any, needs_rows: bool = True) -> Any:
         if np.ndim(self._code):
@@ -198,10 +204,10 @@ class Fit:
         with precision(self.em.dtype):
             problem, declared, _ = self._call.bound()
             start = given_values(problem, declared, self.params, check=False)
-            solution = driver.solve_reweighted(
-                problem, start, jnp.asarray(weights), self.em.options.settings
+            solution = solve_reweighted(
+                problem, start, xp.asarray(weights, float_type()), self.em.options.settings
             )
-        call = Call.without_data(self._call.model, self._call.columns)
+        call = Call(self._call.model, [], [], None, self._call.columns)
         return Fit.of(self.em, call, problem, solution, None)
 
     def lower_bound(self, params: Mapping[str, Any]) -> Any:
@@ -211,7 +217,7 @@ class Fit:
         """
         return self._ask(
             lambda problem, own: queries.lower_bound(
-                problem, own, given_values(problem, own, params)
+                problem.padded, own, given_values(problem, own, params)
             )
         )
 
@@ -222,7 +228,9 @@ class Fit:
         """
 
         def errors(problem: Problem, params: Any) -> Any:
-            return as_declared(problem, information.standard_errors(problem, params, self.em.tol))
+            return as_declared(
+                problem, information.standard_errors(problem.padded, params, self.em.tol)
+            )
 
         return self._ask(errors)
 
@@ -249,17 +257,21 @@ class Fit:
     @property
     def icl(self) -> Any:
         """BIC plus twice the entropy of the latents' posterior."""
-        return self.bic + 2 * self._ask(queries.entropy)
+        return self.bic + 2 * self._ask(lambda problem, own: queries.entropy(problem.padded, own))
 
     def print_summary(self) -> None:
         """Print the estimates, their errors, and how the fit went."""
-        if self._call.skeleton is None:
+        if not self._call.has_rows:
             print(summary(self, None, {}))
             return
         with precision(self.em.dtype):
             problem, _, constants = self._call.bound()
             missing = missing_counts(problem.plan, constants)
         print(summary(self, self.standard_errors() if self.num_steps else None, missing))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A mesh names the devices of one process, so a pickle leaves it out."""
+        return vars(self) | {"em": replace(self.em, mesh=None)}
 
     def __repr__(self) -> str:
         return (

@@ -80,7 +80,7 @@ def likelihood_ratio_test(
     null_fit, fit = with_rows_repeated(null_fit), with_rows_repeated(fit)
     width = replicates.batch_size(arrays_of(null_fit))
     gains, outcomes = np.zeros(num_replicates), np.zeros(num_replicates, int)
-    with jax.enable_x64(True), replicates.progress(fit, num_replicates) as bar:
+    with jax.enable_x64(True), replicates.bar(fit, num_replicates) as advance:
         # Data are drawn in batches but fitted in turn, by the code that the two fits compiled.
         keys = jax.random.split(key, (-(-num_replicates // width), 2, width))
         simulate = Simulator(null_fit, keys[0, 0])
@@ -92,7 +92,7 @@ def likelihood_ratio_test(
                 null, null_outcome = _refit(null_fit, fit_keys[row], data)
                 full, outcome = _refit(fit, fit_keys[row], shared)
                 gains[done + row], outcomes[done + row] = full - null, null_outcome or outcome
-                bar.update()
+                advance(1)
     statistics = result(2 * gains[outcomes == Status.CONVERGED])
     failures = replicates.count_failures(outcomes)
     return LikelihoodRatioTest(statistic, statistics, num_replicates, failures)
@@ -121,4 +121,4 @@ def _refit(fit: Fit, key: jax.Array, data: Arrays) -> tuple[float, int]:
             new = replace(fit.em, progress_bar=False).run(key, *args, **kwargs)
     except DataError:  # A draw can lie outside the alternative's support.
         return np.nan, Status.NOT_FINITE
-    return float(new.log_likelihood), replicates.outcome(new)
+    return float(new.log_likelihood), new._outcome

@@ -6,10 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
-from jaxem.em import PATIENCE
 from jaxem.fit import Fit
+from jaxem.reporting.progress import progress
 from jaxem.solve.status import Status
 from jaxem.support.arrays import under_transform
 from jaxem.support.errors import ConvergenceWarning
@@ -19,22 +18,18 @@ SMALL = 50_000
 """Data with more entries keep the processor busy alone, and a batch would only cost memory."""
 
 
+def is_small(arrays: Any) -> bool:
+    return sum(map(np.size, jax.tree.leaves(arrays))) <= SMALL
+
+
 def batch_size(arrays: Any) -> int:
     """How many replicates go side by side. Their number plays no part, as that would recompile."""
-    return BATCH if sum(map(np.size, jax.tree.leaves(arrays))) <= SMALL else 1
+    return BATCH if is_small(arrays) else 1
 
 
-def progress(fit: Fit, count: int) -> tqdm:
-    """A bar over the replicates, shown when the fit's own would be."""
-    wanted = fit.em.progress_bar
-    delay = 0 if wanted else PATIENCE
-    return tqdm(total=count, unit=" replicates", delay=delay, leave=False, disable=wanted is False)
-
-
-def outcome(fit: Fit) -> Any:
-    """The status, except that a run asked for exactly `max_steps` steps has not failed."""
-    excused = (fit.em.tol == 0) & (fit.status == Status.OUT_OF_STEPS)
-    return fit.status * (1 - excused)
+def bar(fit: Fit, count: int) -> Any:
+    """Over the replicates, shown when the fit's own would be."""
+    return progress(fit.em.progress_bar, total=count, unit=" replicates")
 
 
 def require_sound(caller: str, num_replicates: int, *fits: Fit) -> None:
@@ -47,7 +42,7 @@ def require_sound(caller: str, num_replicates: int, *fits: Fit) -> None:
     for fit in fits:
         if np.ndim(fit.status):
             raise ValueError(f"`{caller}` takes one fit. Index a batch with `jax.tree.map`.")
-        if outcome(fit) != Status.CONVERGED:
+        if fit._outcome != Status.CONVERGED:
             raise ValueError(f"`{caller}` needs a converged fit. {fit.message}")
 
 

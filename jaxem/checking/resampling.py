@@ -89,7 +89,7 @@ def bootstrap(fit: Fit, key: jax.Array, *, num_replicates: int = 200) -> Bootstr
 
     def refit(counts: Any) -> tuple[dict[str, Any], Any]:
         replicate = fit.refit(counts)
-        return replicate.params, replicates.outcome(replicate)
+        return replicate.params, replicate._outcome
 
     def batch(counts: np.ndarray) -> Any:
         if width == 1:
@@ -98,12 +98,12 @@ def bootstrap(fit: Fit, key: jax.Array, *, num_replicates: int = 200) -> Bootstr
         return jax.device_get(jax.vmap(refit)(counts))
 
     size, batches = round(total), []
-    with precision(fit.em.dtype), replicates.progress(fit, num_replicates) as bar:
+    with precision(fit.em.dtype), replicates.bar(fit, num_replicates) as advance:
         for done in range(0, num_replicates, width):
             counts = np.tile(every, (width, 1))
             counts[:, drawn] = rng.multinomial(size, weights / total, width) * (total / size)
             batches.append(batch(counts))
-            bar.update(min(width, num_replicates - done))
+            advance(min(width, num_replicates - done))
     draws, outcomes = jax.tree.map(lambda *x: np.concatenate(x)[:num_replicates], *batches)
     sound = outcomes == Status.CONVERGED
     draws = jax.tree.map(lambda stack: stack[sound], draws)

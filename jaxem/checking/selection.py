@@ -1,20 +1,25 @@
 """Choose among models by an information criterion."""
 
+import os
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxem.checking.replicates import outcome
+from jaxem.checking.replicates import is_small
 from jaxem.em import EM
 from jaxem.fit import Fit
+from jaxem.reporting.progress import progress
 from jaxem.solve.status import Status
 from jaxem.support.errors import ConvergenceWarning, DataError, ModelError
 
 CRITERIA = ("aic", "bic", "icl")
+MOST_THREADS = 4
+"""More would only wait, since tracing and steering hold the interpreter's lock."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,20 +82,35 @@ def select(
         raise ValueError(f"`criterion` must be one of {CRITERIA}; got {criterion!r}.")
     if not isinstance(models, Mapping) or not models:
         raise ValueError("`models` must be a dict with at least one model or `EM`, by name.")
+    ems = {name: model if isinstance(model, EM) else EM(model) for name, model in models.items()}
     fits, scores, failures, refusals = {}, {}, {}, []
-    for name, model in models.items():
-        try:
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                fit = (model if isinstance(model, EM) else EM(model)).run(key, *args, **kwargs)
-        except (ModelError, DataError) as error:
-            refusals.append(error)
-            failures[name] = f"refused. {error}"
-            continue
-        fits[name] = fit
-        if outcome(fit) == Status.CONVERGED:
-            scores[name] = float(getattr(fit, criterion))
-        else:
-            failures[name] = f"{fit.status}. {fit.message}"
+
+    def score(em: EM) -> tuple[Fit, float | None]:
+        fit = replace(replace(em, progress_bar=False)._run(key, args, kwargs), em=em)
+        return fit, float(getattr(fit, criterion)) if fit._outcome == Status.CONVERGED else None
+
+    # On small data most of the time is compiling, which threads can share.
+    is_shared = is_small((args, kwargs)) and not any(em.mesh for em in ems.values())
+    pool = ThreadPoolExecutor(min(1 + (os.cpu_count() or 1), MOST_THREADS) if is_shared else 1)
+    wishes = {em.progress_bar for em in ems.values()}
+    wanted = wishes.pop() if len(wishes) == 1 else None
+    try:
+        with progress(wanted, total=len(ems), unit=" candidates") as advance:
+            for name, job in {name: pool.submit(score, em) for name, em in ems.items()}.items():
+                try:
+                    fits[name], value = job.result()
+                except (ModelError, DataError) as error:
+                    refusals.append(error)
+                    failures[name] = f"refused. {error}"
+                    continue
+                finally:
+                    advance(1)
+                if value is None:
+                    failures[name] = f"{fits[name].status}. {fits[name].message}"
+                else:
+                    scores[name] = value
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
     if not fits:
         raise refusals[0]
     for name, why in failures.items():

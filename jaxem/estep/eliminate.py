@@ -80,18 +80,18 @@ class Plates:
         return posterior.spread(axes, self.sizes)
 
 
-def infer(
+def eliminate(
     schedule: Schedule,
     potentials: list[Potential],
     weight: Table,
     plates: Plates,
     choice: Choice,
     fast: bool = False,
-    tilts: Mapping[Axis, Table] | None = None,
+    seeds: Mapping[Axis, Table] | None = None,
 ) -> Inference:
     """Exact inference for a block of units.
 
-    `weight` runs along the units. `tilts` are further log factors, each on one latent.
+    `weight` runs along the units. `seeds` are further log factors, each on one latent.
     """
     tables = [
         p._replace(table=plates.up(p.table, span.plates))
@@ -101,7 +101,7 @@ def infer(
     trusted: Any = True
     for i, step in enumerate(schedule.steps):
         inputs = [tables[j] for j in step.inputs]
-        inputs += [Potential(tilts[axis]) for axis in step.latents if tilts and axis in tilts]
+        inputs += [Potential(seeds[axis]) for axis in step.latents if seeds and axis in seeds]
         if step.chain:
             mask = None if step.chain.mask_of is None else tables[step.chain.mask_of].present
             message, down, exact = _chain(step, inputs, mask, plates, choice.fold_in(i), fast)

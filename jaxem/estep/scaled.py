@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxem.estep.markov import Down
 from jaxem.support.linalg import matmul
+from jaxem.support.thresholds import PIECES_AGREE, UNDERFLOW_POWER
 
 LANES = 248
 """How many chains, or pieces of chains, side by side repay the cost of a loop's step."""
@@ -48,7 +49,7 @@ def scaled(transition: Array, emission: Array, present: Array) -> tuple[Array, D
 
     last = jnp.ones((states + 1, chains), emission.dtype)
     openings, behinds = cut.scan(back, last, (varying, emitted, there), reverse=True)
-    margin = float(np.finfo(emission.dtype).tiny) ** 0.3
+    margin = float(np.finfo(emission.dtype).tiny) ** UNDERFLOW_POWER
     trusted = jnp.minimum(behinds.min(), openings.min()) > margin
     log_scale = jnp.where(there, jnp.log(behinds[:, -1]), 0).sum(0).reshape(-1, chains).sum(0)
     log_scale += jnp.where(present, emitted_peak + move_peak, 0).sum(0)
@@ -120,7 +121,7 @@ class _Pieces:
         """The value that leaves each piece, and the outputs."""
         if self.count == 1:
             return lax.scan(step, start, inputs, reverse=reverse)
-        chains, tolerance = self.chains, float(np.finfo(start.dtype).eps) ** 0.75
+        chains, tolerance = self.chains, PIECES_AGREE()
 
         def handed_on(leaving: Array) -> Array:
             parts = [leaving[:, chains:], start] if reverse else [start, leaving[:, :-chains]]

@@ -7,7 +7,7 @@ from jax import Array
 from jax.scipy.special import gammaln, i0e
 
 from jaxem.families.base import Arguments, Family, pack, safe_log
-from jaxem.families.discrete import SIMPLEX_SLACK
+from jaxem.support.thresholds import SIMPLEX_SLACK
 
 
 def _positive(value: Array) -> Array:

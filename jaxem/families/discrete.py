@@ -9,9 +9,7 @@ from jax import Array
 from jax.scipy.special import gammaln
 
 from jaxem.families.base import Arguments, Family, pack, safe_log
-
-SIMPLEX_SLACK = 1e-4
-"""How far from 1 a vector of probabilities may sum; within that it is renormalised."""
+from jaxem.support.thresholds import SIMPLEX_SLACK
 
 
 def _log_odds_pair(arguments: Arguments) -> Array:

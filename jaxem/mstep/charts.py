@@ -1,33 +1,24 @@
 """Unconstrained coordinates for one parameter, in which any step keeps its constraint.
 
 Probabilities are squares of coordinates, not exponentials. A boundary optimum is then an ordinary
-point at a finite distance, and a structural zero stays at 0.
+point at a finite distance, and a structural zero stays at 0. Values may have leading axes.
 """
 
 import math
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from numpyro.distributions import constraints
+from jax import Array
 
 from jaxem.families.base import smallest
-from jaxem.families.discrete import SIMPLEX_SLACK
 from jaxem.program.sites import Domain
 from jaxem.program.supports import bijection, satisfies
 from jaxem.support import linalg
-from jaxem.support.arrays import float_type
-
-NUDGE = 1e-6
-"""The probability given to an outcome that a start rules out."""
-GAP = 1e-2
-"""How far any other start on an edge is moved from it."""
-BOUNDARY = 1e-6
-"""A probability this close to 0 or 1 has no standard error."""
-ROUNDING = 1e-6
-"""By what share a given value may miss its constraint, as after rounding to float32."""
+from jaxem.support.compiling import compiled_if_large
+from jaxem.support.steering import on_host, without_slope, xp
+from jaxem.support.thresholds import BOUNDARY, GAP, GIVEN_ROUNDING, LEAST_GAP, NUDGE, SIMPLEX_SLACK
 
 
 @dataclass(frozen=True)
@@ -76,13 +67,13 @@ class Chart:
 
 
 def wrapped(angle: Array) -> Array:
-    return angle - 2 * np.pi * jnp.round(angle / (2 * np.pi))
+    return angle - 2 * np.pi * xp.round(angle / (2 * np.pi))
 
 
 class Circle(Chart):
     def value(self, x: Array) -> Array:
         angle = wrapped(x)
-        return angle + lax.stop_gradient(jnp.clip(angle, -np.pi, np.pi) - angle)
+        return angle + without_slope(xp.clip(angle, -np.pi, np.pi) - angle)
 
     def start(self, value: Array, floor: Array) -> Array:
         return self.value(value)
@@ -90,7 +81,7 @@ class Circle(Chart):
 
 class Sphere(Chart):
     def value(self, x: Array) -> Array:
-        return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
+        return x / xp.linalg.norm(x, axis=-1, keepdims=True)
 
     def tangent(self, x: Array, step: Array) -> Array:
         return step - x * (x * step).sum(-1, keepdims=True) / (x * x).sum(-1, keepdims=True)
@@ -106,14 +97,14 @@ class Simplex(Sphere):
     edges = 0, np.inf
 
     def locate(self, value: Array) -> Array:
-        return jnp.sqrt(value)
+        return xp.sqrt(value)
 
     def value(self, x: Array) -> Array:
-        squares = jnp.where(self.detail, x * x, 0)
+        squares = xp.where(self.detail, x * x, 0)
         return squares / squares.sum(-1, keepdims=True)
 
     def tangent(self, x: Array, step: Array) -> Array:
-        return super().tangent(x, jnp.where(self.detail, step, 0))
+        return super().tangent(x, xp.where(self.detail, step, 0))
 
     def freedom(self) -> Any:
         return self.detail * (1 - 1 / self.detail.sum(-1, keepdims=True))
@@ -122,11 +113,11 @@ class Simplex(Sphere):
         return (value >= 0).all(-1) & (abs(value.sum(-1) - 1) <= SIMPLEX_SLACK)
 
     def start(self, value: Array, floor: Array) -> Array:
-        value = jnp.where(value <= floor, jnp.where(floor > 0, floor, NUDGE), value) * self.detail
+        value = xp.where(value <= floor, xp.where(floor > 0, floor, NUDGE), value) * self.detail
         return value / value.sum(-1, keepdims=True)
 
     def on_boundary(self, value: Array) -> Any:
-        return jnp.minimum(value, 1 - value) < BOUNDARY
+        return xp.minimum(value, 1 - value) < BOUNDARY
 
 
 class Interval(Chart):
@@ -138,27 +129,27 @@ class Interval(Chart):
 
     def locate(self, value: Array) -> Array:
         low, high = self._ends
-        below, above = jnp.maximum(value - low, 0), jnp.maximum(high - value, 0)
-        return jnp.arctan2(jnp.sqrt(below), jnp.sqrt(above))
+        below, above = xp.maximum(value - low, 0), xp.maximum(high - value, 0)
+        return xp.arctan2(xp.sqrt(below), xp.sqrt(above))
 
     def value(self, x: Array) -> Array:
         low, high = self._ends
-        return jnp.minimum(low + (high - low) * jnp.sin(x) ** 2, high)
+        return xp.minimum(low + (high - low) * xp.sin(x) ** 2, high)
 
     def contains(self, value: np.ndarray) -> Any:
         low, high = map(np.asarray, self._ends)
-        slack = ROUNDING * abs(value) + 1e-12 * (high - low) if self.detail else 0
+        slack = GIVEN_ROUNDING * abs(value) + 1e-12 * (high - low) if self.detail else 0
         return (value >= low - slack) & (value <= high + slack)
 
     def start(self, value: Array, floor: Array) -> Array:
         low, high = self._ends
-        margin = (high - low) * jnp.where(floor > 0, floor, NUDGE)
-        value = jnp.where(value <= low + (high - low) * floor, low + margin, value)
-        return jnp.where(value >= high - (high - low) * floor, high - margin, value)
+        margin = (high - low) * xp.where(floor > 0, floor, NUDGE)
+        value = xp.where(value <= low + (high - low) * floor, low + margin, value)
+        return xp.where(value >= high - (high - low) * floor, high - margin, value)
 
     def on_boundary(self, value: Array) -> Any:
         low, high = self._ends
-        return jnp.minimum(value - low, high - value) < BOUNDARY * (high - low)
+        return xp.minimum(value - low, high - value) < BOUNDARY * (high - low)
 
 
 class Positive(Chart):
@@ -167,17 +158,17 @@ class Positive(Chart):
         return True
 
     def locate(self, value: Array) -> Array:
-        return jnp.nan_to_num(jnp.log(value), nan=jnp.nan, neginf=np.log(smallest()))
+        return xp.log(xp.where(value == 0, smallest(), value))
 
     def value(self, x: Array) -> Array:
-        return jnp.exp(x)
+        return xp.exp(x)
 
     def contains(self, value: np.ndarray) -> Any:
         return value >= 0
 
     def start(self, value: Array, floor: Array) -> Array:
-        raised = jnp.where(self.on_boundary(value.max()), 1, NUDGE * value.max())
-        return jnp.where(self.on_boundary(value), raised, value)
+        raised = xp.where(self.on_boundary(value.max()), 1, NUDGE * value.max())
+        return xp.where(self.on_boundary(value), raised, value)
 
     def on_boundary(self, value: Array) -> Any:
         return value <= smallest()
@@ -185,7 +176,7 @@ class Positive(Chart):
 
 def _margin(size: Array) -> Array:
     """The least gap that rounding leaves open beside a number of this size."""
-    return lax.stop_gradient(64 * np.finfo(float_type()).eps * abs(size) + smallest())
+    return without_slope(LEAST_GAP() * abs(size) + smallest())
 
 
 class HalfLine(Positive):
@@ -200,18 +191,18 @@ class HalfLine(Positive):
         return _margin(self.detail[0])
 
     def locate(self, value: Array) -> Array:
-        return jnp.log(jnp.maximum(self._gap(value) - self._least, self._least))
+        return xp.log(xp.maximum(self._gap(value) - self._least, self._least))
 
     def value(self, x: Array) -> Array:
         bound, side = self.detail
-        return bound + side * (jnp.exp(x) + self._least)
+        return bound + side * (xp.exp(x) + self._least)
 
     def contains(self, value: np.ndarray) -> Any:
         bound, side = map(np.asarray, self.detail)
-        return side * (value - bound) >= -ROUNDING * abs(bound)
+        return side * (value - bound) >= -GIVEN_ROUNDING * abs(bound)
 
     def start(self, value: Array, floor: Array) -> Array:
-        return jnp.where(self.on_boundary(value), self.value(jnp.log(GAP)), value)
+        return xp.where(self.on_boundary(value), self.value(math.log(GAP)), value)
 
     def on_boundary(self, value: Array) -> Any:
         return self._gap(value) <= 4 * self._least
@@ -226,14 +217,14 @@ class Ordered(Chart):
 
     def _gaps(self, value: Array) -> tuple[Array, Array]:
         """From 0 to the first value, and from each to the next; and the least that a gap can be."""
-        return jnp.diff(value, prepend=0), _margin(abs(value).max(-1, keepdims=True))
+        return xp.diff(value, prepend=0), _margin(abs(value).max(-1, keepdims=True))
 
     def locate(self, value: Array) -> Array:
         gaps, margin = self._gaps(value)
-        return jnp.where(self.logarithms, jnp.log(jnp.maximum(gaps - margin, margin)), gaps)
+        return xp.where(self.logarithms, xp.log(xp.maximum(gaps - margin, margin)), gaps)
 
     def value(self, x: Array) -> Array:
-        gaps = jnp.where(self.logarithms, jnp.exp(x * self.logarithms), x)
+        gaps = xp.where(self.logarithms, xp.exp(x * self.logarithms), x)
         return (gaps + self.logarithms * self._gaps(gaps.cumsum(-1))[1]).cumsum(-1)
 
     def contains(self, value: np.ndarray) -> Any:
@@ -242,7 +233,7 @@ class Ordered(Chart):
     def start(self, value: Array, floor: Array) -> Array:
         gaps, margin = self._gaps(value)
         is_tied = self.logarithms & (gaps <= 2 * margin)
-        return value + jnp.where(is_tied, GAP + 2 * margin, 0).cumsum(-1)
+        return value + xp.where(is_tied, GAP + 2 * margin, 0).cumsum(-1)
 
 
 class PositiveOrdered(Ordered):
@@ -251,48 +242,71 @@ class PositiveOrdered(Ordered):
         return np.ones(self.shape[-1], bool)
 
 
+@compiled_if_large(2)
+def _transformed(constraint: Any, value: Array, is_inverse: bool) -> Array:
+    return bijection(constraint).inv(value) if is_inverse else bijection(constraint)(value)
+
+
 class Transformed(Chart):
     """NumPyro's own coordinates."""
 
-    @property
-    def _transform(self) -> Any:
-        return bijection(self.detail)
-
-    @property
+    @cached_property
     def coordinate_shape(self) -> tuple[int, ...]:
-        return tuple(self._transform.inverse_shape(self.shape))
+        return tuple(bijection(self.detail).inverse_shape(self.shape))
+
+    def _inverse(self, value: Array) -> Array:
+        return on_host(_transformed(self.detail, value, True))
 
     def locate(self, value: Array) -> Array:
-        floor = np.log(smallest())
-        return jnp.nan_to_num(self._transform.inv(value), nan=jnp.nan, neginf=floor, posinf=-floor)
+        floor = math.log(smallest())
+        return xp.nan_to_num(self._inverse(value), nan=np.nan, neginf=floor, posinf=-floor)
 
     def value(self, x: Array) -> Array:
-        return self._transform(x)
+        return on_host(_transformed(self.detail, x, False))
 
     def _inwards(self, value: Any, share: float) -> Array:
-        return value + share * (self.value(jnp.zeros(self.coordinate_shape)) - value)
+        return value + share * (self.value(xp.zeros(self.coordinate_shape, value.dtype)) - value)
 
     def contains(self, value: np.ndarray) -> Any:
-        candidates = value, np.asarray(self._inwards(value, ROUNDING))
+        candidates = value, np.asarray(self._inwards(value, GIVEN_ROUNDING))
         return any(np.all(satisfies(self.detail, each)) for each in candidates)
 
     def start(self, value: Array, floor: Array) -> Array:
         # A bijection may clip where it would reach infinity.
-        own, inner = map(self._transform.inv, (value, self._inwards(value, GAP)))
-        is_edge = ~(abs(own - inner) < -np.log(NUDGE)) & jnp.isfinite(inner)
-        return jnp.where(is_edge.any(), self.value(jnp.where(is_edge, inner, own)), value)
+        own, inner = map(self._inverse, (value, self._inwards(value, GAP)))
+        is_edge = ~(abs(own - inner) < -np.log(NUDGE)) & xp.isfinite(inner)
+        return xp.where(is_edge.any(), self.value(xp.where(is_edge, inner, own)), value)
 
 
-class Cholesky(Transformed):
+@cache
+def triangle(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows and columns of a lower triangle's entries, and each entry's place among them."""
+    rows, columns = np.tril_indices(size)
+    places = np.zeros((size, size), int)
+    places[rows, columns] = np.arange(len(rows))
+    return rows, columns, places
+
+
+class Cholesky(Chart):
+    """The lower triangle, with the logarithm of its diagonal."""
+
     @property
-    def _transform(self) -> Any:
-        return bijection(constraints.lower_cholesky)
+    def coordinate_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-2], len(triangle(self.shape[-1])[0]))
+
+    def locate(self, value: Array) -> Array:
+        rows, columns, _ = triangle(self.shape[-1])
+        entries = value[..., rows, columns]
+        logs = xp.log(xp.where(rows == columns, xp.maximum(entries, smallest()), 1))
+        return xp.where(rows == columns, logs, entries)
+
+    def value(self, x: Array) -> Array:
+        rows, columns, places = triangle(self.shape[-1])
+        entries = xp.where(rows == columns, xp.exp(x * (rows == columns)), x)
+        return xp.where(np.tri(len(places), dtype=bool), entries[..., places], 0)
 
     def contains(self, value: np.ndarray) -> Any:
         return (np.diagonal(value, 0, -2, -1) > 0).all() and not np.triu(value, 1).any()
-
-    def start(self, value: Array, floor: Array) -> Array:
-        return value
 
 
 class PositiveDefinite(Cholesky):
@@ -309,7 +323,7 @@ class PositiveDefinite(Cholesky):
             return False
         correlation = value / np.sqrt(diagonal[..., None]) / np.sqrt(diagonal[..., None, :])
         is_symmetric = np.allclose(correlation, correlation.mT, rtol=0, atol=SIMPLEX_SLACK)
-        return is_symmetric and np.linalg.eigvalsh(correlation).min() > -ROUNDING
+        return is_symmetric and np.linalg.eigvalsh(correlation).min() > -GIVEN_ROUNDING
 
 
 CHARTS: dict[Domain, type[Chart]] = {

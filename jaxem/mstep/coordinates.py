@@ -3,89 +3,88 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxem.mstep.charts import Chart, Circle, wrapped
 from jaxem.program.sites import Domain
 from jaxem.support.arrays import float_type
+from jaxem.support.steering import joined, xp
+from jaxem.support.thresholds import EDGE_MARGIN, LONGEST_LOG_MOVE
 
-Params = dict[str, Array]
+Params = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Coordinates:
-    """Several parameters as one vector."""
+    """Several parameters as one vector, along the last axis."""
 
     charts: Mapping[str, Chart]
 
     def only(self, names: Iterable[str]) -> "Coordinates":
         return Coordinates({name: self.charts[name] for name in names})
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(math.prod(chart.coordinate_shape) for chart in self.charts.values())
 
-    def constant(self, values: Mapping[str, Any]) -> np.ndarray:
+    def _spread(self, values: Iterable[Any], dtype: Any) -> np.ndarray:
         """A vector that repeats a value over each parameter."""
-        parts = [np.full(c.coordinate_shape, values[n]).ravel() for n, c in self.charts.items()]
-        return np.concatenate([np.zeros(0, bool), *parts])
+        pairs = zip(self.charts.values(), values, strict=True)
+        parts = [np.full(chart.coordinate_shape, value).ravel() for chart, value in pairs]
+        return np.concatenate([[], *parts]).astype(dtype)
 
-    @property
-    def edges(self) -> tuple[np.ndarray, np.ndarray]:
-        low, high = ({name: chart.edges[i] for name, chart in self.charts.items()} for i in (0, 1))
-        return self.constant(low).astype(float_type()), self.constant(high).astype(float_type())
+    @cached_property
+    def edges(self) -> list[np.ndarray]:
+        """The lowest and the highest value of each coordinate."""
+        charts = self.charts.values()
+        return [self._spread((chart.edges[i] for chart in charts), float_type()) for i in (0, 1)]
 
-    def _split(self, x: Array) -> dict[str, Array]:
+    @cached_property
+    def logarithms(self) -> np.ndarray:
+        return self._spread((chart.logarithms for chart in self.charts.values()), bool)
+
+    @cached_property
+    def _angles(self) -> np.ndarray:
+        return self._spread((type(chart) is Circle for chart in self.charts.values()), bool)
+
+    def split(self, x: Array) -> dict[str, Array]:
         parts, start = {}, 0
         for name, chart in self.charts.items():
-            stop = start + math.prod(chart.coordinate_shape)
-            parts[name], start = x[start:stop].reshape(chart.coordinate_shape), stop
+            shape = chart.coordinate_shape
+            stop = start + math.prod(shape)
+            parts[name], start = x[..., start:stop].reshape(x.shape[:-1] + shape), stop
         return parts
 
-    def locate(self, params: Params) -> Array:
-        return _join(chart.locate(params[name]) for name, chart in self.charts.items())
+    def locate(self, params: Params, batch: tuple[int, ...] = ()) -> Array:
+        return joined((chart.locate(params[name]) for name, chart in self.charts.items()), batch)
 
     def values(self, x: Array) -> Params:
-        return {name: self.charts[name].value(part) for name, part in self._split(x).items()}
+        return {name: self.charts[name].value(part) for name, part in self.split(x).items()}
 
-    def tangent(self, x: Array, step: Array) -> Array:
-        at, steps = self._split(x), self._split(step)
-        return _join(chart.tangent(at[name], steps[name]) for name, chart in self.charts.items())
+    def tangent(self, x: Array, move: Array) -> Array:
+        at, moves = self.split(x), self.split(move)
+        return joined((chart.tangent(at[n], moves[n]) for n, chart in self.charts.items()), ())
 
     def difference(self, to: Array, start: Array) -> Array:
-        """The step from one point to another; on a circle, the short way round."""
-        step = to - start
-        return jnp.where(self._angles, wrapped(step), step) if self._angles.any() else step
+        """The move from one point to another; on a circle, the short way round."""
+        move, angles = to - start, self._angles
+        return xp.where(angles, wrapped(move), move) if True in angles else move
 
-    @property
-    def _angles(self) -> np.ndarray:
-        return self.constant({name: type(chart) is Circle for name, chart in self.charts.items()})
-
-    @property
-    def logarithms(self) -> np.ndarray:
-        return self.constant({name: chart.logarithms for name, chart in self.charts.items()})
-
-    def restrained(self, step: Array) -> Array:
-        """The step, shortened to a 20-fold change of any gap, and to a radian of any angle."""
-        return step / jnp.max(
-            abs(step) * (self.logarithms / 3 + self._angles).astype(step.dtype), initial=1
-        )
+    def restrained(self, move: Array) -> Array:
+        """The move, shortened so that no gap changes vastly, and no angle by over a radian."""
+        limits = (self.logarithms / LONGEST_LOG_MOVE + self._angles).astype(move.dtype)
+        return move / (abs(move) * limits).max(-1, initial=1, keepdims=True)
 
     def inside(self, x: Array) -> Array:
         """The nearest point off every boundary, where the slope is 0 whichever way data pull."""
-        margin = 8 * float(np.finfo(float_type()).eps) ** 0.5
         low, high = self.edges
-        folded = jnp.where(np.isfinite(low), abs(x), x)
-        folded = jnp.where(np.isfinite(high), jnp.arctan2(abs(jnp.sin(x)), abs(jnp.cos(x))), folded)
-        return jnp.clip(folded, low + margin, high - margin)
-
-
-def _join(parts: Iterable[Array]) -> Array:
-    return jnp.concatenate([jnp.zeros(0), *(part.ravel() for part in parts)])
+        folded = xp.where(np.isfinite(low), abs(x), x)
+        folded = xp.where(np.isfinite(high), xp.arctan2(abs(xp.sin(x)), abs(xp.cos(x))), folded)
+        return xp.clip(folded, low + EDGE_MARGIN(), high - EDGE_MARGIN())
 
 
 GENERIC_DOMAINS = "real", "positive", "unit", "simplex", "positive_definite", "cholesky"

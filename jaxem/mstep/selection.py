@@ -11,16 +11,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxem.families.discrete import SIMPLEX_SLACK
 from jaxem.mstep.coordinates import GENERIC_DOMAINS, generic_value
 from jaxem.program import Description, graph
 from jaxem.program.algebra import Affine, affine
 from jaxem.program.graph import Node
 from jaxem.program.read import Constants
-from jaxem.support.arrays import float_type, is_traced
-from jaxem.support.compiling import compiled
+from jaxem.support.arrays import epsilon, float_type, is_traced
+from jaxem.support.compiling import compiled_if_large
 from jaxem.support.errors import ModelError
-from jaxem.terms.base import Term, epsilon
+from jaxem.support.thresholds import SIMPLEX_SLACK
+from jaxem.terms.base import Term
 from jaxem.terms.scope import Scope
 
 FIXED, ZERO = -1, -2
@@ -98,7 +98,7 @@ class Argument:
 
 
 class Prober:
-    """Evaluates a description's arguments in one small compiled call."""
+    """Evaluates a description's arguments in one call."""
 
     def __init__(self, terms: Sequence[Term], description: Description) -> None:
         self.arguments = [
@@ -113,9 +113,9 @@ class Prober:
             if a.name != "local" and (a.is_simplex or (a.form and a.reads))
         ]
         self._settled: dict[Argument, Selection | None] = {}
-        self._evaluate = compiled(0, work=lambda *_: 0)(self._values)
 
     @staticmethod
+    @compiled_if_large(0)
     def _values(arguments: tuple[Argument, ...], inputs: Any, constants: Any) -> list[Any]:
         def at(argument: Argument, values: Any, arrays: Any) -> Any:
             known: dict[Node, Any] = dict(
@@ -139,7 +139,7 @@ class Prober:
         found = dict(self._settled)
         if fresh:
             with jax.core.eval_context():
-                values = self._evaluate(
+                values = self._values(
                     fresh, [a.inputs() for a in fresh], [arrays[a] for a in fresh]
                 )
             found |= {a: a.interpret(np.asarray(v)) for a, v in zip(fresh, values, strict=True)}

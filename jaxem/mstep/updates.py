@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,30 @@ class Update:
     @property
     def closed_form(self) -> bool:
         return self.method in ("closed form", "least squares")
+
+
+class Groups(NamedTuple):
+    """The names of the parameters, by how the M-step treats them."""
+
+    means: list[str]
+    least_squares: list[str]
+    ratios: list[str]
+    on_statistics: list[str]
+    on_rows: list[str]
+
+    @staticmethod
+    def of(updates: dict[str, Update]) -> "Groups":
+        closed, least_squares, on_statistics, on_rows = (
+            [name for name, update in updates.items() if update.method == method]
+            for method in ("closed form", "least squares", "statistics", "rows")
+        )
+        means = [name for name in closed if updates[name].uses[0].quantity.startswith("mean")]
+        ratios = [name for name in closed if name not in means]
+        return Groups(means, least_squares, ratios, on_statistics, on_rows)
+
+    @property
+    def numerical(self) -> list[str]:
+        return self.least_squares + self.on_statistics + self.on_rows
 
 
 class _NoClosedFormError(Exception):

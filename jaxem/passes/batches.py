@@ -12,15 +12,14 @@ import jax
 import numpy as np
 
 from jaxem.mstep.coordinates import Params
-from jaxem.mstep.step import log_prior
-from jaxem.passes.cores import sweep_on_cores
+from jaxem.mstep.expectation import Expectations, log_prior
+from jaxem.passes.cores import EStep, on_cores
 from jaxem.passes.plan import Plan, plan_for
-from jaxem.passes.posterior import Sums
 from jaxem.passes.problem import Bound, Problem, bind, bind_program
 from jaxem.program import batching
 from jaxem.program.read import Constants, Model, read
 from jaxem.support.arrays import clean, float_type, is_array
-from jaxem.support.compiling import compiled
+from jaxem.support.compiling import compiled_if_large
 from jaxem.support.errors import DataError, ModelError
 from jaxem.support.frames import (
     Columns,
@@ -29,21 +28,15 @@ from jaxem.support.frames import (
     in_fitted_order,
     require_one_row_order,
 )
-from jaxem.support.tables import Table
-
-SAMPLE_ROWS = 4096
+from jaxem.support.thresholds import BATCH_SAMPLE, SAME_IN_BATCHES
 
 
-@compiled(work=lambda *_: 0)
+@compiled_if_large()
 def _cells(problem: Problem, params: Params) -> list[Any]:
     """What must be the same in every batch."""
     scope, described = problem.scope(params), problem.plan.description
-    limits = [problem.coordinates.charts[name].detail for name in problem.coordinates.charts]
-    return [
-        [t.cells(scope) for t in problem.plan.terms],
-        log_prior(described.priors, scope),
-        limits,
-    ]
+    cells = [term.cells(scope) for term in problem.plan.terms]
+    return [cells, log_prior(described.priors, scope), problem.details]
 
 
 def _arrays(batch: Any) -> list[Any]:
@@ -87,6 +80,7 @@ class Batches:
             plan.description, self.program.saw_values, self._varying(largest)
         )
         self._require_halves_alike(largest, plan, constants)
+        self.largest = largest
         self.shapes = [array.shape for array in _arrays(largest)]
         self.dims = batching.row_arguments(plan.description)
         self.others = _others(largest)
@@ -171,8 +165,7 @@ class Batches:
             batch = _with_arrays(batch, self._take(batch, np.minimum(rows, count - 1)))
         program, constants = read(self.model, batch, {})
         problem = bind_program(program, constants, count).problem
-        axis = problem.plan.parts[0].group.rows
-        return replace(problem, counts=[Table.of((rows < count).astype(float_type()), [axis])])
+        return replace(problem, filled={problem.plan.parts[0].group.rows: np.int32(count)})  # type: ignore[dict-item]
 
     def _problems(self) -> Iterator[Problem]:
         for number, batch in enumerate(self._cleaned()):
@@ -183,21 +176,13 @@ class Batches:
 
     def sample(self) -> Problem:
         """Evenly spaced rows from every batch, since files are often sorted; else one batch."""
-        share = (
-            min(
-                1, SAMPLE_ROWS / self.count / self.shapes[min(self.dims)][self.dims[min(self.dims)]]
-            )
-            if self.dims
-            else 0
-        )
         parts = []
         for batch in self._cleaned():
-            count = self._rows(batch)
-            if count:
-                like, rows = (
-                    batch,
-                    np.linspace(0, count - 1, int(np.ceil(share * count))).astype(int),
-                )
+            if count := self._rows(batch):
+                place, dim = next(iter(self.dims.items()))
+                share = min(1, BATCH_SAMPLE / self.count / self.shapes[place][dim])
+                rows = np.linspace(0, count - 1, int(np.ceil(share * count))).astype(int)
+                like = batch
                 parts.append(self._take(batch, rows))
         if not parts:
             return self.bound.problem
@@ -207,10 +192,10 @@ class Batches:
         )
         return bind(self.model, _with_arrays(like, joined), {}).problem
 
-    def sweep(self, params: Params) -> Sums:
+    def total(self, e_step: EStep, params: Params) -> Expectations:
         total, shared, count = None, None, 0
         for problem in self._problems():
-            sums, cells = sweep_on_cores(problem, params), jax.device_get(_cells(problem, params))
+            sums, cells = on_cores(e_step, problem, params), jax.device_get(_cells(problem, params))
             shared = cells if shared is None else shared
             _require_alike(problem, (sums.statistics, cells), ((total or sums).statistics, shared))
             total, count = jax.tree.map(np.add, total, sums) if total else sums, count + 1
@@ -227,7 +212,7 @@ def _require_alike(problem: Problem, own: Any, first: Any) -> None:
     same = jax.tree.map(np.shape, own) == jax.tree.map(np.shape, first)
     if not same or not all(
         jax.tree.leaves(
-            jax.tree.map(lambda a, b: np.allclose(a, b, 1e-12, 0, True), own[1], first[1])
+            jax.tree.map(lambda a, b: np.allclose(a, b, SAME_IN_BATCHES, 0, True), own[1], first[1])
         )
     ):
         names = ", ".join(map(repr, problem.plan.description.roles))

@@ -1,21 +1,23 @@
 """Run a function over the rows in blocks that fit in cache, on one device or several."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxem.estep.eliminate import Plates
 from jaxem.mstep.coordinates import Params
+from jaxem.passes.plan import Part
 from jaxem.passes.problem import Problem
 from jaxem.program import graph
 from jaxem.program.layout import top_member
-from jaxem.support.tables import Table
+from jaxem.support.steering import on_host
+from jaxem.support.tables import Axis, Table, on_tables
+from jaxem.terms.base import Cells
 from jaxem.terms.scope import Scope
 
 
@@ -31,12 +33,24 @@ def _block_rows(width: int, has_chain: bool) -> int:
 
 @dataclass(frozen=True)
 class Block:
+    """Some rows of one part."""
+
+    part: Part
+    index: int
+    """The part's place in the plan."""
     scope: Scope
     plates: Plates
     weight: Table
     """How much each unit counts."""
-    extras: Any
+    seeds: dict[Axis, Table]
     position: Any
+    coefficients: list[Cells] = field(default_factory=list)
+    """What each term needs of the parameters, computed once for all blocks."""
+    fast: bool = False
+
+    @property
+    def is_seeded(self) -> Any:
+        return next((labels.values.ravel()[0] >= 0 for labels in self.seeds.values()), False)
 
 
 Body = Callable[[Block], tuple[Any, Any]]
@@ -44,7 +58,7 @@ Body = Callable[[Block], tuple[Any, Any]]
 
 
 def block_of(
-    problem: Problem, index: int, params: Params, extras: Any = None, position: Any = 0
+    problem: Problem, index: int, params: Params, seeds: Any = None, position: Any = 0
 ) -> Block:
     """All of a problem's rows as one block."""
     part, sizes = problem.plan.parts[index], problem.sizes(index)
@@ -59,27 +73,29 @@ def block_of(
     ]
     weight = scope.table(part.weight, top_member(part.group).dims) if part.weight else Table.of(1.0)
     weight = (weight * (problem.counts[index] or Table.of(1.0))).spread(part.group.units, sizes)
-    return Block(scope, Plates(sizes, links), weight, extras, position)
+    for rows in problem.filled.keys() & sizes.keys():
+        weight *= Table(jnp.arange(sizes[rows]) < problem.filled[rows], (rows,))
+    return Block(part, index, scope, Plates(sizes, links), weight, seeds or {}, position)
 
 
 def fold(
-    problem: Problem, index: int, params: Params, body: Body, width: int, extras: Any = None
+    problem: Problem, index: int, params: Params, body: Body, width: int, seeds: Any = None
 ) -> tuple[Any, Any]:
-    """Apply `body` to each block of one part. `extras` holds tables that are cut along with it."""
+    """Apply `body` to each block of one part."""
     part = problem.plan.parts[index]
     rows = part.group.rows
     if rows is None or not part.is_divisible:
-        block = block_of(problem, index, params, extras)
+        block = block_of(problem, index, params, seeds)
         if problem.share is not None:  # every share sees such a part, and the first counts it
             block = replace(block, weight=block.weight.map(lambda w: w * (problem.share == 0)))
         return body(block)
-    if problem.mesh is not None:
+    if problem.mesh is not None and rows in problem.filled:
         return _across_devices(problem, index, params, body, width), None
     count = problem.sizes(index)[rows]
     blocks = -(-count // _block_rows(width, any(step.chain for step in part.schedule.steps)))
     blocks += -blocks % problem.shares
     if blocks == 1:
-        return body(block_of(problem, index, params, extras))
+        return body(block_of(problem, index, params, seeds))
     size = -(-count // blocks)
     # An odd number of cache lines, since rows a power of two apart evict each other.
     size = min(size + (8 - size) % 16, count) if size > 64 else size
@@ -95,13 +111,13 @@ def fold(
         def cut(array: Array, dim: int) -> Array:
             return lax.dynamic_slice_in_dim(array, start, size, dim)
 
-        own = _on_tables(
-            lambda t: t.map(lambda v: cut(v, v.ndim - 1)) if rows in t.axes else t, extras
+        own = on_tables(
+            lambda t: t.map(lambda v: cut(v, v.ndim - 1)) if rows in t.axes else t, seeds
         )
-        block = block_of(problem.along(rows, cut, size), index, params, own, i)
+        block = block_of(_from_row(problem.along(rows, cut, size), start), index, params, own, i)
         fresh = Table(start + jnp.arange(size) >= i * size, (rows,))
         sums, tables = body(replace(block, weight=block.weight * fresh))
-        return sums, _on_tables(lambda table: table.spread([rows], {rows: size}), tables)
+        return sums, on_tables(lambda table: table.spread([rows], {rows: size}), tables)
 
     def add(i: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         sums, tables = visit(i)
@@ -119,8 +135,9 @@ def fold(
     return lax.scan(lambda carry, i: (add(i, carry), None), empty, first + jnp.arange(blocks))[0]
 
 
-def _on_tables(function: Callable[[Table], Table], tree: Any) -> Any:
-    return jax.tree.map(function, tree, is_leaf=lambda node: isinstance(node, Table))
+def _from_row(problem: Problem, start: Array) -> Problem:
+    """For a problem that was cut to the rows from `start` on, how many of them are real."""
+    return replace(problem, filled={axis: count - start for axis, count in problem.filled.items()})
 
 
 def _specs(problem: Problem) -> Problem:
@@ -135,12 +152,7 @@ def _specs(problem: Problem) -> Problem:
 
 def shard(problem: Problem, mesh: jax.sharding.Mesh) -> Problem:
     """Share the rows out over a mesh, repeating the last one with no weight to make them divide."""
-    problem = jax.tree.map(
-        lambda a: a if isinstance(a, jax.core.Tracer) else np.asarray(a), problem
-    )
-    for index, part in enumerate(problem.plan.parts):
-        if part.group.rows and part.is_divisible:
-            problem = padded(problem, index, -problem.sizes(index)[part.group.rows] % mesh.size)
+    problem = on_host(problem.extended(lambda rows, _: rows + -rows % mesh.size))
     problem = replace(problem, mesh=mesh)
 
     def place(array: Any, spec: PartitionSpec) -> Array:
@@ -153,28 +165,15 @@ def shard(problem: Problem, mesh: jax.sharding.Mesh) -> Problem:
     return jax.tree.map(place, problem, _specs(problem))
 
 
-def padded(problem: Problem, index: int, extra: int) -> Problem:
-    """The same problem with `extra` more rows in one part, which count for nothing."""
-    rows = problem.plan.parts[index].group.rows
-    assert rows is not None
-    count = problem.sizes(index)[rows]
-
-    def extend(array: Any, dim: int, mode: str = "edge") -> Any:
-        widths = [(0, extra * (d == dim)) for d in range(array.ndim)]
-        return array.__array_namespace__().pad(array, widths, mode) if extra else array
-
-    given = problem.counts[index] or Table(np.ones(count, problem.sample_size.dtype), (rows,))  # type: ignore[arg-type]
-    counts = list(problem.counts)
-    counts[index] = given.map(lambda values: extend(values, values.ndim - 1, "constant"))
-    return replace(problem.along(rows, extend, count + extra), counts=counts)
-
-
 def _across_devices(problem: Problem, index: int, params: Params, body: Body, width: int) -> Any:
-    mesh = problem.mesh
+    mesh, rows = problem.mesh, problem.plan.parts[index].group.rows
+    assert rows is not None
 
     def on_device(local: Problem) -> Any:
         sizes = tuple((axis, size // mesh.size) for axis, size in problem.resized)
-        sums, _ = fold(replace(local, mesh=None, resized=sizes), index, params, body, width)
+        start = lax.axis_index(mesh.axis_names) * dict(sizes)[rows]
+        local = _from_row(replace(local, mesh=None, resized=sizes), start)
+        sums, _ = fold(local, index, params, body, width)
         return lax.psum(sums, mesh.axis_names)
 
     split = jax.shard_map(

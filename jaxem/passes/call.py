@@ -1,12 +1,13 @@
 """A model's arguments, held so that a fit is a pytree and keeps the data it was made from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxem.passes.problem import Bound, bind_program
+from jaxem.program import graph
 from jaxem.program.graph import Node
 from jaxem.program.read import Constants, Model, Program, read
 from jaxem.support.arrays import Precise, clean, float_type, held, is_array, is_key, is_traced
@@ -23,6 +24,7 @@ _CHANGED = (
     "The model, or something that it closes over, has changed since this fit was made. Restore it, "
     "or pass such data as arguments; `fit.with_data(...)` reads the model as it is now."
 )
+_NO_DATA = "This fit holds no data. Use `fit.with_data(*args)` to give it some."
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,14 @@ class Skeleton:
     dtype: np.dtype
     """The precision in which the program was read."""
 
+    @property
+    def fingerprint(self) -> list[Any]:
+        """The program's operations and numbers, in a form that another process can compare."""
+        return [
+            (node.op, node.shape, node.op == "literal" and node.settings["value"].tobytes())
+            for node in graph.walk(self.program.nodes)
+        ]
+
 
 @dataclass(frozen=True)
 class Call:
@@ -49,6 +59,8 @@ class Call:
     """None if the data was not kept."""
     columns: Columns = ()
     read: Bound | None = None
+    total_size: float | None = None
+    """If this is one batch that stands for many, their sample size. Its rows answer no query."""
 
     @staticmethod
     def of(model: Model, args: Any, kwargs: Any, fitted: Columns = ()) -> "Call":
@@ -72,25 +84,52 @@ class Call:
         )
 
     @staticmethod
-    def without_data(model: Model, columns: Columns, read: Bound | None = None) -> "Call":
-        return Call(model, [], [], None, columns, read)
+    def standing_for(model: Model, batch: Any, columns: Columns, total_size: Any) -> "Call":
+        return replace(Call.of(model, batch, {}), columns=columns, total_size=float(total_size))
+
+    def __reduce__(self) -> Any:
+        """Graphs and compiled code stay behind, and the model is read again on loading."""
+        if self.skeleton is None:
+            return Call, (self.model, [], [], None, self.columns)
+        kept = self.skeleton
+        shapes = [node.shape for node in kept.constants[1:]]
+        rest = kept.tree, kept.others, kept.dtype, kept.fingerprint, shapes
+        return _loaded, (replace(self, skeleton=None, read=None).__dict__, *rest)
+
+    @property
+    def has_rows(self) -> bool:
+        return self.skeleton is not None and self.total_size is None
 
     @property
     def _kept(self) -> Skeleton:
         if self.skeleton is None:
-            raise ModelError("This fit holds no data. Use `fit.with_data(*args)` to give it some.")
+            raise ModelError(_NO_DATA)
         return self.skeleton
 
     @property
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if not self.has_rows:
+            raise ModelError(_NO_DATA)
+        return self._arguments
+
+    @property
+    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         supply = iter(self.arrays)
         leaves = [next(supply) if leaf is None else leaf for leaf in self._kept.others]
         return jax.tree.unflatten(self._kept.tree, leaves)
 
     def bound(self, needs_rows: bool = True) -> Bound:
         """The model with the data of the fit, in the precision now in force."""
-        usable = self.skeleton is not None or not needs_rows
-        if usable and self.read and self.read.problem.sample_size.dtype == float_type():
+        if needs_rows and not self.has_rows:
+            raise ModelError(_NO_DATA)
+        bound = self._bound()
+        if self.total_size is None:
+            return bound
+        size = np.asarray(self.total_size, float_type())
+        return bound._replace(problem=replace(bound.problem, sample_size=size))
+
+    def _bound(self) -> Bound:
+        if self.read and self.read.problem.sample_size.dtype == float_type():
             return self.read
         kept = self._kept
         if kept.dtype == float_type() and not kept.program.saw_values:
@@ -99,7 +138,7 @@ class Call:
             return bind_program(kept.program, {node: _as(node, value) for node, value in pairs})
         # A graph has one precision, so the model is read again, and given back what it closed over.
         current = self._closed_over_now()
-        program, constants = read(self.model, *clean(self.arguments))
+        program, constants = read(self.model, *clean(self._arguments))
         for place, node in enumerate(_closed_over(constants)):
             twins = [i for i, value in enumerate(current) if _is_alike(value, constants[node])]
             if twins:
@@ -109,7 +148,7 @@ class Call:
     def _closed_over_now(self) -> list[Any]:
         kept = self._kept
         with jax.enable_x64(kept.dtype == np.float64):
-            program, constants = read(self.model, *clean(self.arguments))
+            program, constants = read(self.model, *clean(self._arguments))
         # Values decide what is a label, so traced arguments can give another graph.
         if program != kept.program and not is_traced(self.arrays):
             raise ModelError(_CHANGED)
@@ -123,6 +162,22 @@ class Call:
         """For whatever runs the model itself, and so sees what it closes over as it is now."""
         if not all(map(_is_alike, self._closed_over_now(), self.closed_over)):
             raise DataError(_CHANGED)
+
+
+def _loaded(
+    fields: dict[str, Any], tree: Any, others: Any, dtype: Any, fingerprint: Any, shapes: Any
+) -> Call:
+    call = Call(**fields)
+    # A batch of fits has leading axes, and any one of them shows the program.
+    pairs = zip(call.arrays, shapes, strict=False)
+    supply = (array[(0,) * (array.ndim - len(shape)) + (...,)] for array, shape in pairs)
+    args, kwargs = tree.unflatten([next(supply) if leaf is None else leaf for leaf in others])
+    with jax.enable_x64(dtype == np.float64):
+        program, constants = read(call.model, *clean((args, kwargs)))
+    skeleton = Skeleton(tree, others, program, tuple(constants), dtype)
+    if skeleton.fingerprint != fingerprint:
+        raise ModelError(f"{_CHANGED} A pickle needs the same releases of jaxem, JAX and NumPyro.")
+    return replace(call, skeleton=skeleton)
 
 
 def _closed_over(constants: Constants) -> list[Node]:
@@ -149,5 +204,5 @@ def _is_alike(left: Any, right: Any) -> bool:
 
 
 jax.tree_util.register_dataclass(
-    Call, ["arrays", "closed_over"], ["model", "skeleton", "columns"], ["read"]
+    Call, ["arrays", "closed_over"], ["model", "skeleton", "columns", "total_size"], ["read"]
 )

@@ -1,6 +1,7 @@
 """One pass shared among the CPU's cores, which XLA leaves idle on cache-sized blocks."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -8,9 +9,10 @@ import jax
 import numpy as np
 
 from jaxem.mstep.coordinates import Params
-from jaxem.passes.posterior import Sums, sweep
+from jaxem.mstep.expectation import Expectations
 from jaxem.passes.problem import Problem
 from jaxem.support.arrays import float_type, precision, under_transform
+from jaxem.support.steering import on_host
 
 WORK_PER_CORE = 1_000_000
 """About a millisecond, which repays a visit to the host."""
@@ -18,25 +20,26 @@ MAX_CORES = 16
 WIDE = 64
 """With this many statistics a row, a pass is mostly matrix products, which XLA shares itself."""
 
-_sweep = jax.jit(sweep)
-
 
 def useful_cores(problem: Problem) -> int:
-    on_host = not under_transform() and problem.mesh is None and jax.default_backend() == "cpu"
+    is_direct = not under_transform() and problem.mesh is None and jax.default_backend() == "cpu"
     wide = any(t.has_fast_form and t.width(True) >= WIDE * t.steps for t in problem.plan.terms)
     undivided = (i for i, part in enumerate(problem.plan.parts) if not part.is_divisible)
-    if not on_host or wide or sum(map(problem.work_in, undivided)) > WORK_PER_CORE / 100:
+    if not is_direct or wide or sum(map(problem.work_in, undivided)) > WORK_PER_CORE / 100:
         return 1
     return max(1, min(os.cpu_count() or 1, MAX_CORES, problem.work // WORK_PER_CORE))
 
 
-def sweep_on_cores(problem: Problem, params: Params) -> Sums:
+EStep = Callable[[Problem, Params], Expectations]
+
+
+def on_cores(e_step: EStep, problem: Problem, params: Params) -> Expectations:
     cores, dtype = useful_cores(problem), float_type()
 
-    def share(index: int) -> Sums:
+    def share(index: int) -> Expectations:
         with precision(dtype):  # each thread has its own setting
             own = replace(problem, shares=cores, share=np.int32(index))
-            return jax.device_get(_sweep(own, params))
+            return on_host(e_step(own, params))
 
     with ThreadPoolExecutor(cores) as pool:
         return jax.tree.map(lambda *parts: sum(parts), *pool.map(share, range(cores)))

@@ -11,9 +11,8 @@ from jax import Array
 from jaxem.families import gaussian
 from jaxem.mstep.coordinates import Params
 from jaxem.passes.plan import Plan
-from jaxem.passes.posterior import traverse
 from jaxem.passes.problem import Problem
-from jaxem.passes.queries import join_steps, latent_sites, posterior
+from jaxem.passes.queries import by_row, join_steps, latent_sites, posterior
 from jaxem.program import graph
 from jaxem.program.arguments import invalid_elements
 from jaxem.program.factors import all_of, missing_in
@@ -130,13 +129,9 @@ def impute(
 
     def filling(term: Term) -> Array:
         places = [(place, other) for _, place, other in found if other.site.step == term.site.step]
-        shares = traverse(
-            problem,
-            index,
-            params,
-            lambda v: (None, [v.inference.responsibilities[p] for p, _ in places]),
-            weighted=False,
-        )[1]
+        shares = by_row(
+            problem, index, params, lambda z: [z.responsibilities[p] for p, _ in places]
+        )
         has_levels = all(_has_levels(other.site) for _, other in places)
         values: Any = 0
         for (_, other), share in zip(places, shares, strict=True):

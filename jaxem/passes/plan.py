@@ -7,13 +7,14 @@ import jax
 
 from jaxem.estep.schedule import Schedule, schedule
 from jaxem.mstep.selection import Prober, Selection
-from jaxem.mstep.updates import Update, choose_updates
+from jaxem.mstep.updates import Groups, Update, choose_updates
 from jaxem.program import Description, describe_program, graph
 from jaxem.program.graph import Node
 from jaxem.program.layout import Group, top_member
 from jaxem.program.read import Constants, Program
 from jaxem.program.rows import one_row
 from jaxem.support.errors import ModelError
+from jaxem.support.tables import Axis
 from jaxem.terms import term_of
 from jaxem.terms.base import Term
 
@@ -23,7 +24,7 @@ MAX_NUMERICAL = 4096
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """A group of sites, ready to be swept."""
+    """A group of sites, with its terms and the order of its E-step."""
 
     group: Group
     schedule: Schedule
@@ -38,7 +39,7 @@ class Part:
 
     @functools.cached_property
     def is_divisible(self) -> bool:
-        """Whether a block of rows can be swept without work on all the others."""
+        """Whether a block of rows can be taken without work on all the others."""
         if self.group.rows is None or self.group.links:
             return False
         count = self.group.sizes[self.group.rows]
@@ -46,6 +47,10 @@ class Part:
             node for node in graph.walk(self.nodes, _is_variable) if graph.variables(node, "param")
         )
         return count <= 4096 or not any(count in node.shape for node in fitted)
+
+    @functools.cached_property
+    def careful_width(self) -> int:
+        return self.width(False)
 
     def width(self, fast: bool) -> int:
         """About how many numbers a pass holds for each row."""
@@ -62,16 +67,25 @@ class Plan:
     parts: list[Part]
     updates: dict[str, Update]
 
-    @property
+    @functools.cached_property
     def terms(self) -> list[Term]:
         return [term for part in self.parts for term in part.terms]
+
+    @functools.cached_property
+    def groups(self) -> Groups:
+        return Groups.of(self.updates)
+
+    @functools.cached_property
+    def divisible_rows(self) -> dict[Axis, Part]:
+        """The axes of rows that can be padded and shared out."""
+        whole = {axis for part in self.parts if not part.is_divisible for axis in part.group.sizes}
+        return {p.group.rows: p for p in self.parts if p.group.rows and p.group.rows not in whole}
 
     @functools.cached_property
     def inputs(self) -> list[Node]:
         """What a pass reads of the data: `row` variables, and arrays that all rows share."""
         priors = [(prior.log_prob, prior.arguments) for prior in self.description.priors]
-        limits = [parameter.constraint for parameter in self.description.parameters.values()]
-        roots = [part.nodes for part in self.parts], priors, limits
+        roots = [part.nodes for part in self.parts], priors
         outermost = graph.frontier(roots, lambda node: node.op == "row" or not node.reads)
         return [
             n for n in outermost if n.op == "row" or any(m.op == "constant" for m in graph.walk(n))

@@ -1,7 +1,8 @@
-"""The E-step on all rows: the log-likelihood and every term's expected statistics."""
+"""The steps of an E-step on one block of rows, and the pass that takes every block in turn."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,79 +10,111 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.estep.choice import Choice
-from jaxem.estep.eliminate import Inference, Potential, infer
+from jaxem.estep.eliminate import Potential, eliminate
 from jaxem.families.base import is_log_zero, log_zero
 from jaxem.mstep.coordinates import Params
+from jaxem.mstep.expectation import Expectations
 from jaxem.passes.blocks import Block, fold
-from jaxem.passes.plan import Part
 from jaxem.passes.problem import Problem
-from jaxem.support.tables import Axis, Table, contract
-from jaxem.terms.base import Cells, Collector, Rows, Statistics, epsilon
+from jaxem.support.arrays import real
+from jaxem.support.steering import anywhere
+from jaxem.support.tables import Axis, Table, combine, contract
+from jaxem.support.thresholds import SEED_LEAK
+from jaxem.terms.base import Collector, Rows
 
 FAST_FROM = 200_000
 """The amount of work in a pass above which a second, fast form repays its compile time."""
 
-
-class Sums(NamedTuple):
-    """What a pass adds up. Sums of blocks, batches and devices add."""
-
-    log_likelihood: Array
-    objective: Array
-    """The log-likelihood, or under seeds the expected log joint."""
-    rounding: Array
-    statistics: list[Statistics]
+Seeds = list[dict[Axis, Table]]
+"""For each part and latent, the value that each of its elements starts in."""
+UNSEEDED = -1
+"""Seeds of this value leave the responsibilities to the parameters, by the same compiled code."""
 
 
-class Seeds(NamedTuple):
-    """Log responsibilities that stand in for the model's own while `active`."""
+class Density(NamedTuple):
+    """One term on one block."""
 
-    tables: list[dict[Axis, Table]]
-    active: Any
+    potential: Potential
+    """Its log density, for each row and each value of its latents."""
+    statistics: Collector
+    """From its responsibilities to its expected sufficient statistics."""
 
 
-class Visit(NamedTuple):
-    """One block after its E-step."""
+@dataclass(frozen=True)
+class Posterior:
+    """Of the latents of one block."""
 
     block: Block
-    potentials: list[Potential]
-    collectors: list[Collector]
-    inference: Inference
+    densities: list[Density]
+    by_unit: Table
+    """The log-likelihood of each independent unit."""
+    responsibilities: list[Table]
+    """For each term, the posterior of its latents, times the units' weights."""
+    marginals: dict[Axis, Table]
+    trusted: Any
+    """False if a fast form cannot vouch for its digits."""
 
+    @property
     def log_likelihood(self) -> Array:
-        return (self.inference.log_likelihood * self.block.weight).values.sum()
+        return (self.by_unit * self.block.weight).values.sum()
 
-    def expected(self, potentials: list[Potential]) -> Array:
-        """The expectation of these log factors under the block's posterior."""
-        pairs = zip(potentials, self.inference.responsibilities, strict=True)
-        return sum((contract(p.table, share, ()).values for p, share in pairs), jnp.zeros(()))
+    def expected(self, densities: list[Density]) -> Array:
+        """The expectation of the sum of these log densities."""
+        pairs = zip(densities, self.responsibilities, strict=True)
+        return sum((contract(d.potential.table, r, ()).values for d, r in pairs), jnp.zeros(()))
+
+    @property
+    def objective(self) -> Array:
+        """Seeds give no likelihood, so a step that needs checking is checked on Q itself."""
+        terms = self.block.part.terms
+        if not self.block.seeds or all(term.factor.kind != "rows" for term in terms):
+            return self.log_likelihood
+        return jnp.where(self.block.is_seeded, self.expected(self.densities), self.log_likelihood)
 
 
-def coefficients_of(problem: Problem, part: Part, params: Params, fast: bool) -> list[Cells]:
-    return [term.coefficients(term.cells(problem.scope(params)), fast) for term in part.terms]
+def at(block: Block, problem: Problem, params: Params) -> Block:
+    """The block with each term's coefficients at these parameters."""
+    return replace(block, coefficients=_coefficients(problem, block.index, params, block.fast))
 
 
-def weigh(
-    part: Part, coefficients: list[Cells], block: Block, fast: bool
-) -> tuple[list[Potential], list[Collector]]:
-    potentials, collectors = [], []
-    for term, own in zip(part.terms, coefficients, strict=True):
+def _coefficients(problem: Problem, index: int, params: Params, fast: bool) -> list[Any]:
+    terms = problem.plan.parts[index].terms
+    return [term.coefficients(term.cells(problem.scope(params)), fast) for term in terms]
+
+
+def log_densities(block: Block) -> list[Density]:
+    densities = []
+    for term, coefficients in zip(block.part.terms, block.coefficients, strict=True):
         rows = Rows(term, block.scope)
-        table, collect = term.weigh(own, rows, fast)
+        table, statistics = term.log_density(coefficients, rows, block.fast)
         base = rows.base()
         potential = Potential(table + base if base else table)
         if term.site.role == "latent" and rows.mask:
             uniform = -math.log(term.factor.placed.own.settings["size"])
             exposed = rows.table(term.factor.exposed) if term.factor.exposed else None
             potential = Potential(potential.table, rows.mask, uniform, exposed)
-        potentials.append(potential)
-        collectors.append(collect)
-    return potentials, collectors
+        densities.append(Density(potential, statistics))
+    return densities
 
 
-def _flattened(potential: Potential, active: Array) -> Potential:
-    """While seeds are active, keep of a potential only what it rules out."""
-    table = potential.table.map(lambda v: jnp.where(active, is_log_zero(v) * log_zero(), v))
-    return potential._replace(table=table)
+def infer(block: Block, densities: list[Density], choice: Choice = Choice()) -> Posterior:
+    """Sum the latents out for the likelihood, and divide by that for their posterior."""
+    potentials, is_seeded = [density.potential for density in densities], block.is_seeded
+
+    def only_what_is_ruled_out(values: Array) -> Array:
+        return jnp.where(is_seeded, is_log_zero(values) * log_zero(), values)
+
+    def log_weights(axis: Axis, labels: Table) -> Table:
+        size = block.scope.sizes[axis]
+        is_other = combine(jnp.not_equal, labels, Table.of(jnp.arange(size), [axis]))
+        return is_other.map(lambda other: real(other & is_seeded) * math.log(SEED_LEAK / size))
+
+    if block.seeds:
+        potentials = [p._replace(table=p.table.map(only_what_is_ruled_out)) for p in potentials]
+    seeds = {axis: log_weights(axis, labels) for axis, labels in block.seeds.items()}
+    schedule, choice = block.part.schedule, choice.fold_in(block.position)
+    found = eliminate(schedule, potentials, block.weight, block.plates, choice, block.fast, seeds)
+    return Posterior(block, densities, *found)
 
 
 def _is_worth_fast_form(problem: Problem, index: int) -> bool:
@@ -91,92 +124,56 @@ def _is_worth_fast_form(problem: Problem, index: int) -> bool:
     return any(term.has_fast_form for term in part.terms) and problem.work_in(index) > FAST_FROM
 
 
-@jax.custom_batching.custom_vmap
-def _for_whole_batch(holds: Array) -> Array:
-    """Under `vmap`, whether it holds for every member, so that a `cond` stays a branch."""
-    return holds
-
-
-_for_whole_batch.def_vmap(lambda _, batched, holds: (_for_whole_batch(holds.all()), False))
-
-
-def traverse(
+def over_blocks(
     problem: Problem,
     index: int,
     params: Params,
-    harvest: Callable[[Visit], tuple[Any, Any]],
-    *,
-    settle: Callable[[Any], Any] = lambda sums: sums,
-    choice: Choice = Choice(),
+    function: Callable[[Block], tuple[Any, Any, Posterior]],
     seeds: Seeds | None = None,
-    weighted: bool = True,
     careful: bool = False,
 ) -> tuple[Any, Any]:
-    """Run the E-step on each block of a part. `harvest` gives what to add up and what to join.
+    """On each block of a part, `function` gives what to add up, what to join, and its posterior.
 
-    A fast form that cannot vouch for its digits is redone in the careful one.
+    A pass in the fast form that cannot be trusted is redone in the careful one.
     """
-    part = problem.plan.parts[index]
-    tilts = seeds and {a: t.map(lambda v: seeds.active * v) for a, t in seeds.tables[index].items()}
+    part, scope = problem.plan.parts[index], problem.scope(params)
 
     def run(fast: bool) -> tuple[Any, Array]:
-        coefficients = coefficients_of(problem, part, params, fast)
+        coefficients = _coefficients(problem, index, params, fast)
 
-        def body(block: Block) -> tuple[Any, Any]:
-            potentials, collectors = weigh(part, coefficients, block, fast)
-            used = [_flattened(p, seeds.active) for p in potentials] if seeds else potentials
-            weight = block.weight if weighted else block.weight.map(jnp.ones_like)
-            inference = infer(
-                part.schedule,
-                used,
-                weight,
-                block.plates,
-                choice.fold_in(block.position),
-                fast,
-                block.extras,
-            )
-            visit = Visit(block, potentials, collectors, inference)
-            sums, tables = harvest(visit)
-            return (sums, visit.log_likelihood() + jnp.where(inference.trusted, 0, jnp.nan)), tables
+        def on_block(block: Block) -> tuple[Any, Any]:
+            sums, tables, posterior = function(replace(block, coefficients=coefficients, fast=fast))
+            failures = real(~(posterior.trusted & jnp.isfinite(posterior.log_likelihood)))
+            return (sums, failures), tables
 
-        (sums, check), tables = fold(problem, index, params, body, part.width(fast), tilts)
-        return (settle(sums), tables), jnp.isfinite(check)
+        own = seeds[index] if seeds else {}
+        (sums, failures), tables = fold(problem, index, params, on_block, part.width(fast), own)
+        if isinstance(sums, Expectations):
+            pairs = zip(part.terms, sums.statistics, strict=True)
+            sums = sums._replace(statistics=[t.about_means(t.cells(scope), s) for t, s in pairs])
+        return (sums, tables), failures == 0
 
     if careful or not _is_worth_fast_form(problem, index):
         return run(False)[0]
     found, trusted = run(True)
     for term in part.terms:
-        trusted &= term.trusts_fast_form(term.cells(problem.scope(params)))
-    return lax.cond(_for_whole_batch(trusted), lambda: found, lambda: run(False)[0])
+        trusted &= term.trusts_fast_form(term.cells(scope))
+    return lax.cond(anywhere(~trusted), lambda: run(False)[0], lambda: found)
 
 
-def _sweep_part(problem: Problem, index: int, params: Params, seeds: Seeds | None) -> Sums:
-    def harvest(visit: Visit) -> tuple[Sums, None]:
-        pairs = zip(visit.collectors, visit.inference.responsibilities, strict=True)
-        objective = log_likelihood = visit.log_likelihood()
-        if seeds:
-            objective = jnp.where(seeds.active, visit.expected(visit.potentials), objective)
-        rounding = epsilon() * abs(objective) * ~is_log_zero(objective)
-        return Sums(
-            log_likelihood, objective, rounding, [collect(share) for collect, share in pairs]
-        ), None
-
-    def settle(sums: Sums) -> Sums:
-        pairs = zip(problem.plan.parts[index].terms, sums.statistics, strict=True)
-        scope = problem.scope(params)
-        return sums._replace(
-            statistics=[term.settle(term.cells(scope), own) for term, own in pairs]
-        )
-
-    return traverse(problem, index, params, harvest, settle=settle, seeds=seeds)[0]
-
-
-def sweep(problem: Problem, params: Params, seeds: Seeds | None = None) -> Sums:
+def sum_over_blocks(
+    problem: Problem,
+    params: Params,
+    function: Callable[[Block], tuple[Expectations, Posterior]],
+    seeds: Seeds | None,
+) -> Expectations:
     """One pass over every part."""
-    parts = [_sweep_part(problem, i, params, seeds) for i in range(len(problem.plan.parts))]
-    totals = jax.tree.map(
-        lambda *each: sum(each), *(part._replace(statistics=[]) for part in parts)
-    )
-    return totals._replace(
-        statistics=[statistics for part in parts for statistics in part.statistics]
-    )
+
+    def on_block(block: Block) -> tuple[Expectations, None, Posterior]:
+        expectations, posterior = function(block)
+        return expectations, None, posterior
+
+    indices = range(len(problem.plan.parts))
+    parts = [over_blocks(problem, i, params, on_block, seeds)[0] for i in indices]
+    totals = jax.tree.map(lambda *each: sum(each), *(part[:2] for part in parts))
+    return Expectations(*totals, statistics=[each for part in parts for each in part.statistics])  # type: ignore[misc]

@@ -13,13 +13,15 @@ from jax import Array
 
 from jaxem.mstep.charts import CHARTS
 from jaxem.mstep.coordinates import Coordinates, Params
-from jaxem.passes.plan import Plan, plan_for
+from jaxem.passes import padding
+from jaxem.passes.plan import Part, Plan, plan_for
 from jaxem.program import graph
 from jaxem.program.graph import Node
 from jaxem.program.read import Constants, Model, Program, read
-from jaxem.support.arrays import held, is_traced
-from jaxem.support.compiling import compiled
-from jaxem.support.tables import Axis, Table
+from jaxem.support.arrays import extended, held, is_traced, under_transform
+from jaxem.support.compiling import compiled_if_large
+from jaxem.support.steering import on_host
+from jaxem.support.tables import Axis, Table, on_tables
 from jaxem.terms.scope import Scope
 
 
@@ -34,14 +36,16 @@ class Problem:
     """The value of each of `plan.inputs`."""
     counts: list[Table | None]
     """For each part, how many times each unit counts, on top of the model's own weights."""
-    allowed: dict[str, Array]
-    """For each simplex, the entries that are not structural zeros."""
+    details: dict[str, Any]
+    """By parameter, its constraint's values; for a simplex, the entries that may be above 0."""
     sample_size: Any
     valid: Array
     """Whether the data passed its checks, which cannot raise under a caller's transformation."""
+    filled: dict[Axis, Any] = field(default_factory=dict)
+    """For each padded axis, how many of its rows are real."""
     shares: int = field(default=1, metadata={"static": True})
     share: Any = None
-    """Which of that many equal runs of blocks a pass is to sweep."""
+    """Which of that many equal runs of blocks a pass is to take."""
 
     def sizes(self, part: int) -> dict[Axis, int]:
         own = self.plan.parts[part].group.sizes
@@ -53,10 +57,10 @@ class Problem:
         sizes = part.group.sizes
         shrunk = math.prod(size / sizes[axis] for axis, size in self.resized if axis in sizes)
         return math.ceil(
-            part.width(False) * (sizes[part.group.rows] if part.group.rows else 1) * shrunk
+            part.careful_width * (sizes[part.group.rows] if part.group.rows else 1) * shrunk
         )
 
-    @property
+    @functools.cached_property
     def work(self) -> int:
         return sum(map(self.work_in, range(len(self.plan.parts))))
 
@@ -65,21 +69,12 @@ class Problem:
         known = {parameters[name].value: value for name, value in params.items()}
         return Scope(dict(zip(self.plan.inputs, self.data, strict=True)) | known, {})
 
-    @property
+    @functools.cached_property
     def coordinates(self) -> Coordinates:
-        charts = {}
-        for name, update in self.plan.updates.items():
-            parameter = self.plan.description.parameters[name]
-            detail = (
-                graph.evaluate(parameter.constraint, self.scope({}).known)
-                if parameter.constraint is not None
-                else None
-            )
-            charts[name] = CHARTS[update.domain](
-                parameter.value.shape, self.allowed.get(name, detail)
-            )
+        parameters, details = self.plan.description.parameters, on_host(self.details)
+        used = ((n, update) for n, update in self.plan.updates.items() if update.method != "unused")
         return Coordinates(
-            {n: c for n, c in charts.items() if self.plan.updates[n].method != "unused"}
+            {n: CHARTS[u.domain](parameters[n].value.shape, details[n]) for n, u in used}
         )
 
     def along(self, axis: Axis, function: Callable[[Array, int], Array], size: int) -> "Problem":
@@ -97,6 +92,35 @@ class Problem:
         ]
         resized = tuple(sorted((dict(self.resized) | {axis: size}).items()))
         return replace(self, data=data, counts=list(map(count, self.counts)), resized=resized)
+
+    def extended(self, length: Callable[[int, Part], int]) -> "Problem":
+        """With more rows, of no weight. `length` gives their new number from the present one."""
+        problem = self
+        for axis, part in self.plan.divisible_rows.items():
+            count = dict(self.resized).get(axis, part.group.sizes[axis])
+            size = length(count, part)
+            problem = problem.along(axis, functools.partial(extended, length=size), size)
+            problem = replace(problem, filled={axis: np.int32(count)} | problem.filled)
+        return problem
+
+    @property
+    def padded(self) -> "Problem":
+        """The same problem in a form whose compiled code others share. See `padding`."""
+        return self if under_transform() else self._padded
+
+    @functools.cached_property
+    def _padded(self) -> "Problem":
+        problem = self.extended(lambda rows, part: padding.capacity(rows, part.careful_width))
+        return jax.tree.map(held, replace(problem, plan=padding.shared(self.plan)))
+
+    def trimmed(self, tables: Any) -> Any:
+        """Tables that were computed on `padded`, without the padding."""
+        sizes = {a: n for i in range(len(self.plan.parts)) for a, n in self.sizes(i).items()}
+
+        def trim(table: Table) -> Table:
+            return table.map(lambda values: values[*(slice(sizes.get(a)) for a in table.axes)])
+
+        return on_tables(trim, on_host(tables))
 
 
 class Bound(NamedTuple):
@@ -117,7 +141,7 @@ def bind_program(program: Program, constants: Constants, real_rows: int | None =
     plan = plan_for(program, constants)
     constants = {node: held(value) for node, value in constants.items() if node in _needed(plan)}
     prepared = _prepare(plan, [constants[node] for node in _needed(plan)], real_rows)
-    computed, declared, allowed, failures, sample_size, valid = prepared
+    computed, declared, details, failures, sample_size, valid = prepared
     if not is_traced(valid) and not valid:
         check = plan.description.checks[np.asarray(failures).argmax()]
         raise check.fail(*jax.device_get(graph.evaluate((check.bad, check.values), constants)))
@@ -127,7 +151,9 @@ def bind_program(program: Program, constants: Constants, real_rows: int | None =
     ]
     counts: list[Table | None] = [None] * len(plan.parts)
     return Bound(
-        Problem(plan, (), None, data, counts, allowed, sample_size, valid), declared, constants
+        Problem(plan, (), None, data, counts, details, sample_size, valid),
+        on_host(declared),
+        constants,
     )
 
 
@@ -148,7 +174,7 @@ def _needed(plan: Plan) -> dict[Node, None]:
     return dict.fromkeys(node for node in nodes if node.op == "constant")
 
 
-@compiled(0, work=lambda plan, arrays, _: sum(array.size for array in arrays))
+@compiled_if_large(0)
 def _prepare(plan: Plan, arrays: list[Array], real_rows: Any) -> Any:
     described = plan.description
     known = dict(zip(_needed(plan), arrays, strict=True))
@@ -160,13 +186,12 @@ def _prepare(plan: Plan, arrays: list[Array], real_rows: Any) -> Any:
     sources = [None if _source(node) in known else _source(node) for node in plan.inputs]
     roots = sources, [check.bad for check in described.checks], described.sample_sizes
     computed, bad, sizes = graph.evaluate(roots, known)
-    allowed = {
-        name: declared[name] != 0
+    details = {
+        name: declared[name] != 0 if p.domain == "simplex" else graph.evaluate(p.constraint, known)
         for name, p in described.parameters.items()
-        if p.domain == "simplex"
     }
     failures = jnp.array([marks.any() for marks in bad], bool)
     if real_rows is not None:
         sizes = [jnp.where(jnp.arange(len(size)) < real_rows, size, 0) for size in sizes]
     sample_size = sum(size.sum() for size in sizes)
-    return computed, declared, allowed, failures, sample_size, ~failures.any()
+    return computed, declared, details, failures, sample_size, ~failures.any()

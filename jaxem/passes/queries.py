@@ -12,22 +12,52 @@ from jax import Array
 from jaxem.estep.choice import Choice
 from jaxem.families.base import is_log_zero, reported
 from jaxem.mstep.coordinates import Params
-from jaxem.mstep.step import log_prior
-from jaxem.passes.blocks import block_of
+from jaxem.mstep.expectation import log_prior
+from jaxem.passes.blocks import Block, block_of
 from jaxem.passes.plan import Part, Plan
-from jaxem.passes.posterior import Visit, coefficients_of, traverse, weigh
+from jaxem.passes.posterior import Posterior, at, infer, log_densities, over_blocks
 from jaxem.passes.problem import Problem
 from jaxem.program.layout import Placed, latent_axis
-from jaxem.support.compiling import compiled
+from jaxem.support.compiling import compiled, compiled_if_large
 from jaxem.support.errors import DataError, ModelError
+from jaxem.support.steering import xp
 from jaxem.support.tables import Axis, Kind, Table
 
 
+def _pass(
+    problem: Problem,
+    index: int,
+    params: Params,
+    read: Callable[[Posterior], tuple[Any, Any]],
+    choice: Choice | None = None,
+    careful: bool = False,
+) -> tuple[Any, Any]:
+    """`read` gives what to add up and what to join. With a `choice`, units are not weighted."""
+
+    def on_block(block: Block) -> tuple[Any, Any, Posterior]:
+        block = replace(block, weight=block.weight.map(jnp.ones_like)) if choice else block
+        posterior = infer(block, log_densities(block), choice or Choice())
+        return *read(posterior), posterior
+
+    return over_blocks(problem, index, params, on_block, careful=careful)
+
+
+def by_row(
+    problem: Problem,
+    index: int,
+    params: Params,
+    read: Callable[[Posterior], Any],
+    choice: Choice = Choice(),
+) -> Any:
+    """Tables that are read from each block's posterior, joined along the rows."""
+    return _pass(problem, index, params, lambda posterior: (None, read(posterior)), choice)[1]
+
+
 def _total(
-    problem: Problem, params: Params, value: Callable[[int, Visit], Array], careful: bool = False
+    problem: Problem, params: Params, read: Callable[[Posterior], Array], careful: bool = False
 ) -> Array:
     parts = (
-        traverse(problem, i, params, lambda visit, i=i: (value(i, visit), None), careful=careful)[0]  # type: ignore[misc]
+        _pass(problem, i, params, lambda posterior: (read(posterior), None), careful=careful)[0]
         for i in range(len(problem.plan.parts))
     )
     return jnp.where(problem.valid, sum(parts), jnp.nan)
@@ -36,28 +66,24 @@ def _total(
 @compiled(2)
 def evaluate(problem: Problem, params: Params, careful: bool) -> tuple[Array, Array]:
     """The log-likelihood and the objective. Only the careful form can be differentiated."""
-    log_likelihood = reported(
-        _total(problem, params, lambda _, visit: visit.log_likelihood(), careful)
-    )
-    return log_likelihood, log_likelihood + reported(
-        log_prior(problem.plan.description.priors, problem.scope(params))
-    )
+    log_likelihood = reported(_total(problem, params, lambda p: p.log_likelihood, careful))
+    prior = log_prior(problem.plan.description.priors, problem.scope(params))
+    return log_likelihood, log_likelihood + reported(prior)
 
 
 @compiled()
 def entropy(problem: Problem, params: Params) -> Array:
     """Of the joint posterior of all latents."""
-    return _total(problem, params, lambda _, v: v.log_likelihood() - v.expected(v.potentials))
+    return _total(problem, params, lambda p: p.log_likelihood - p.expected(p.densities))
 
 
 @compiled()
 def lower_bound(problem: Problem, anchor: Params, params: Params) -> Array:
     """The bound on the objective at `params` that the E-step at `anchor` builds."""
-    coefficients = [coefficients_of(problem, part, params, False) for part in problem.plan.parts]
 
-    def bound(index: int, visit: Visit) -> Array:
-        moved, _ = weigh(problem.plan.parts[index], coefficients[index], visit.block, False)
-        return visit.log_likelihood() + visit.expected(moved) - visit.expected(visit.potentials)
+    def bound(p: Posterior) -> Array:
+        moved = log_densities(at(p.block, problem, params))
+        return p.log_likelihood + p.expected(moved) - p.expected(p.densities)
 
     prior = log_prior(problem.plan.description.priors, problem.scope(params))
     return reported(_total(problem, anchor, bound, careful=True) + prior)
@@ -72,26 +98,29 @@ def unit_axes(part: Part) -> list[Axis]:
 
 
 def _by_unit(problem: Problem, tables: list[Table]) -> Array:
-    pairs = enumerate(zip(problem.plan.parts, tables, strict=True))
-    return jnp.concatenate(
+    pairs = enumerate(zip(problem.plan.parts, problem.trimmed(tables), strict=True))
+    return xp.concatenate(
         [table.full(unit_axes(part), problem.sizes(i)).ravel() for i, (part, table) in pairs]
     )
 
 
 @compiled()
+def _pointwise(problem: Problem, params: Params) -> list[Table]:
+    tables = (by_row(problem, i, params, lambda p: p.by_unit) for i in range(len(problem.counts)))
+    return [t.map(lambda v: jnp.where(problem.valid, reported(v), jnp.nan)) for t in tables]
+
+
 def pointwise(problem: Problem, params: Params) -> Array:
-    tables = [
-        traverse(problem, i, params, lambda visit: (None, visit.inference.log_likelihood))[1]
-        for i in range(len(problem.plan.parts))
-    ]
-    return jnp.where(problem.valid, reported(_by_unit(problem, tables)), jnp.nan)
+    return _by_unit(problem, _pointwise(problem.padded, params))
 
 
-@compiled()
+@compiled_if_large()
+def _weights(problem: Problem) -> list[Table]:
+    return [block_of(problem, i, {}).weight for i in range(len(problem.plan.parts))]
+
+
 def unit_weights(problem: Problem) -> Array:
-    return _by_unit(
-        problem, [block_of(problem, i, {}).weight for i in range(len(problem.plan.parts))]
-    )
+    return _by_unit(problem, _weights(problem.padded))
 
 
 def resampled_units(problem: Problem) -> np.ndarray:
@@ -137,41 +166,43 @@ def join_steps(members: list[Placed], arrays: list[Array]) -> Array:
     """One site's array; in a `scan`, its first step and its later steps along one axis."""
     if not members[0].site.step:
         return arrays[0]
-    return jnp.concatenate([arrays[0][None], *arrays[1:]])
+    return xp.concatenate([arrays[0][None], *arrays[1:]])
 
 
-def _latents(
-    problem: Problem,
-    params: Params,
-    name: str,
-    choice: Choice,
-    reduce: Callable[[Table, Placed], Table],
-) -> Array:
-    """Something of a latent's marginal, in the site's shape. NaN or -1 in an impossible unit."""
+def _marginals(problem: Problem, params: Params, name: str, choice: Choice) -> list[Table]:
+    """For each of a latent's sites, its posterior or chosen value. NaN or -1 where there is none."""
     index, members = latent_sites(problem.plan)[name]
 
-    def harvest(visit: Visit) -> tuple[None, list[Table]]:
-        return None, [reduce(_marginal(visit, member, problem.valid), member) for member in members]
+    def marginal(posterior: Posterior, member: Placed) -> Table:
+        axis, along = latent_axis(member.own), [each for each in member.dims if each]
+        possible = posterior.by_unit.map(
+            lambda v: jnp.where(problem.valid & ~is_log_zero(v), 1.0, jnp.nan)
+        )
+        table = posterior.marginals[axis] * posterior.block.plates.down(possible, along)
+        if choice.mode in ("sum", "filter"):
+            return table
+        settings = member.own.settings
+        table *= Table.of(settings["low"] + jnp.arange(settings["size"]), [axis])
+        return table.reduce(jnp.sum, [axis]).map(lambda v: jnp.nan_to_num(v, nan=-1).astype(int))
 
-    tables = traverse(problem, index, params, harvest, choice=choice, weighted=False)[1]
-    arrays = []
-    for member, table in zip(members, tables, strict=True):
-        values = [latent_axis(member.own)] * (choice.mode in ("sum", "filter"))
-        arrays.append(table.full([*member.dims, *values], problem.sizes(index)))
+    return by_row(problem, index, params, lambda p: [marginal(p, m) for m in members], choice)
+
+
+def _as_site(problem: Problem, name: str, tables: list[Table], by_value: bool) -> Array:
+    """In the site's own shape, followed by the axis of its values if asked."""
+    index, members = latent_sites(problem.plan)[name]
+    arrays = [
+        table.full([*member.dims, *[latent_axis(member.own)] * by_value], problem.sizes(index))
+        for member, table in zip(members, problem.trimmed(tables), strict=True)
+    ]
     return join_steps(members, arrays)
 
 
-def _marginal(visit: Visit, member: Placed, valid: Array) -> Table:
-    possible = visit.inference.log_likelihood.map(
-        lambda v: jnp.where(valid & ~is_log_zero(v), 1.0, jnp.nan)
-    )
-    along = [axis for axis in member.dims if axis]
-    return visit.inference.marginals[latent_axis(member.own)] * visit.block.plates.down(
-        possible, along
-    )
-
-
 @compiled(2, 3)
+def _posterior(problem: Problem, params: Params, name: str, filtered: bool) -> list[Table]:
+    return _marginals(problem, params, name, Choice("filter" if filtered else "sum"))
+
+
 def posterior(problem: Problem, params: Params, name: str, filtered: bool) -> Array:
     if filtered:
         index, members = latent_sites(problem.plan)[name]
@@ -185,31 +216,17 @@ def posterior(problem: Problem, params: Params, name: str, filtered: bool) -> Ar
                 f"Site {name!r} has no filtered posterior: that needs a site in a `scan`, and one "
                 "chain for each independent unit. Leave `filtered` out."
             )
-    return _latents(
-        problem, params, name, Choice("filter" if filtered else "sum"), lambda table, _: table
-    )
+    return _as_site(problem, name, _posterior(problem.padded, params, name, filtered), True)
 
 
 @compiled()
+def _assignment(problem: Problem, params: Params, key: Any) -> dict[str, list[Table]]:
+    choice = Choice("max" if key is None else "draw", key)
+    sites = latent_sites(problem.plan).items()
+    return {name: _marginals(problem, params, name, choice.fold_in(i)) for name, (i, _) in sites}
+
+
 def assignment(problem: Problem, params: Params, key: Any) -> dict[str, Array]:
     """A joint draw of the latents; with no key, their jointly most probable values."""
-
-    def value(table: Table, member: Placed) -> Table:
-        axis, settings = latent_axis(member.own), member.own.settings
-        values = Table.of(settings["low"] + jnp.arange(settings["size"]), [axis])
-        return (
-            (table * values)
-            .reduce(jnp.sum, [axis])
-            .map(lambda v: jnp.nan_to_num(v, nan=-1).astype(int))
-        )
-
-    return {
-        name: _latents(
-            problem,
-            params,
-            name,
-            Choice("max" if key is None else "draw", key).fold_in(index),
-            value,
-        )
-        for name, (index, _) in latent_sites(problem.plan).items()
-    }
+    found = _assignment(problem.padded, params, key)
+    return {name: _as_site(problem, name, tables, False) for name, tables in found.items()}

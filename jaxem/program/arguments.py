@@ -12,7 +12,6 @@ import numpy as np
 from jax import lax
 from numpyro.distributions import constraints
 
-from jaxem.families.discrete import SIMPLEX_SLACK
 from jaxem.program import graph
 from jaxem.program.checks import Check
 from jaxem.program.construction import constraint_of
@@ -24,6 +23,7 @@ from jaxem.program.sites import Given, Parameter, Site
 from jaxem.program.supports import core, satisfies
 from jaxem.support.errors import DataError, ModelError
 from jaxem.support.tables import Axis, Kind
+from jaxem.support.thresholds import SIMPLEX_SLACK
 
 _MET_BY = {
     type(constraints.positive): ("positive",),

@@ -15,6 +15,7 @@ from jaxem.program.read import Constants, Program
 from jaxem.program.sites import Site
 from jaxem.support.errors import ModelError
 from jaxem.support.tables import Kind
+from jaxem.support.thresholds import SAME_IN_BATCHES
 
 _JOINS = frozenset({"concatenate", "reshape", "tile"})
 """These only put whole arrays one after another, which does not depend on where batches end."""
@@ -151,6 +152,6 @@ def _joins(array: np.ndarray, *parts: np.ndarray) -> bool:
     cut = [dim for dim, size in enumerate(array.shape) if parts[0].shape[dim : dim + 1] != (size,)]
     candidates = [np.concatenate(parts, cut[0])] if len(cut) == 1 else parts
     return all(
-        each.shape == array.shape and np.allclose(each, array, 1e-12, 0, equal_nan=True)
+        each.shape == array.shape and np.allclose(each, array, SAME_IN_BATCHES, 0, equal_nan=True)
         for each in candidates
     )

@@ -14,7 +14,7 @@ from jaxem.program.graph import Node
 from jaxem.program.jaxprs import derive
 from jaxem.program.read import Constants, Program
 from jaxem.support.arrays import is_traced
-from jaxem.support.compiling import compiled
+from jaxem.support.compiling import compiled_if_large
 
 Settled = tuple[tuple[Node, bool], ...]
 
@@ -31,7 +31,7 @@ def _conditions(program: Program) -> dict[Node, tuple[Node, ...]]:
     }
 
 
-@compiled(0, 1, work=lambda *_: 0)
+@compiled_if_large(0, 1)
 def _extremes(node: Node, sources: tuple[Node, ...], arrays: list[Any]) -> Any:
     values = graph.evaluate(node, dict(zip(sources, arrays, strict=True)))
     return values.all(), values.any()

@@ -13,6 +13,7 @@ from jaxem.program.sites import Domain
 from jaxem.support import linalg
 from jaxem.support.arrays import float_type, is_traced, real
 from jaxem.support.errors import ModelError
+from jaxem.support.thresholds import SYMMETRY_SLACK
 
 
 class Image(constraints.Constraint):
@@ -75,7 +76,7 @@ def satisfies(constraint: Any, value: Any) -> Any:
     if constraint is constraints.positive_definite and is_traced(value):
         # NumPyro takes eigenvalues, which are slow in batches and can hang; see `linalg`.
         size = abs(value).max((-2, -1), keepdims=True)
-        is_symmetric = (abs(value - value.mT) <= 1e-5 * size).all((-2, -1))
+        is_symmetric = (abs(value - value.mT) <= SYMMETRY_SLACK * size).all((-2, -1))
         return is_symmetric & (linalg.cholesky(value)[..., -1, -1] > 0)
     with np.errstate(over="ignore"):
         return constraint(value) | constraint(value.astype(np.float32))

@@ -7,19 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxem.estep.choice import Choice
-from jaxem.estep.eliminate import infer
+from jaxem.algorithm import e_step
 from jaxem.families.base import is_log_zero
 from jaxem.mstep.coordinates import Params
+from jaxem.mstep.expectation import Q
+from jaxem.mstep.health import collapses
 from jaxem.passes import queries
 from jaxem.passes.blocks import Block, fold
-from jaxem.passes.posterior import coefficients_of, sweep, weigh
+from jaxem.passes.posterior import at, infer, log_densities
 from jaxem.passes.problem import Problem
 from jaxem.program import graph
 from jaxem.program.layout import latent_axis
-from jaxem.solve.point import collapses, expectation
-from jaxem.solve.search import subsample
-from jaxem.solve.starts import has_twins
 from jaxem.solve.status import Status
 from jaxem.support.compiling import compiled
 from jaxem.support.errors import DataError
@@ -43,7 +41,7 @@ REASONS = {
 def _inspect(
     problem: Problem, params: Params
 ) -> tuple[list[Table | None], list[jax.Array], list[jax.Array]]:
-    q = expectation(problem, params, sweep(problem, params))
+    q = Q(problem, params, e_step(problem, params))
     collapsed = collapses(q)
     broken = [
         jnp.isnan(term.expected(q.anchors[term], q.anchors[term], q.statistics[term]))
@@ -59,36 +57,22 @@ SADDLE = (
 )
 
 
-def is_on_saddle(problem: Problem, params: Params, key: jax.Array) -> bool:
-    """Whether two components are identical, as they stay from a symmetric start."""
-
-    def repeats(value: Any) -> bool:
-        """A quick sign of twins, which spares most fits the real test."""
-        slices = (np.moveaxis(value, dim, 0).reshape(n, -1) for dim, n in enumerate(value.shape))
-        marks = (np.sort(each @ np.cos(np.arange(each.shape[1]))) for each in slices)
-        return any(np.isclose(each[1:], each[:-1], 1e-9, 0).any() for each in marks)
-
-    params = jax.device_get(params)
-    return any(map(repeats, params.values())) and bool(has_twins(subsample(problem, key), params))
-
-
 @compiled(2)
 def _partial_likelihood(problem: Problem, params: Params, index: int, steps: Any) -> Table:
     """Of each unit of a part, with each observed term counted for only so many `steps`."""
     part = problem.plan.parts[index]
-    coefficients = coefficients_of(problem, part, params, False)
 
     def body(block: Block) -> tuple[None, Table]:
-        potentials = weigh(part, coefficients, block, False)[0]
+        densities = log_densities(at(block, problem, params))
         for i, term in enumerate(part.terms):
             clock = Table.of(int(term.site.step == "rest"))
-            for time in (axis for axis in potentials[i].table.axes if axis.kind == Kind.TIME):
+            for time in (axis for axis in densities[i].potential.table.axes if axis.kind == Kind.TIME):
                 clock += Table(jnp.arange(block.scope.sizes[time]), (time,))
             if term.site.role != "latent":
-                counted = keep(clock.map(lambda t, i=i: t < steps[i]), potentials[i].table)  # type: ignore[misc]
-                potentials[i] = potentials[i]._replace(table=counted)
-        inference = infer(part.schedule, potentials, block.weight, block.plates, Choice())
-        return None, keep(block.weight.map(lambda weight: weight > 0), inference.log_likelihood)
+                potential = densities[i].potential
+                counted = keep(clock.map(lambda t, i=i: t < steps[i]), potential.table)  # type: ignore[misc]
+                densities[i] = densities[i]._replace(potential=potential._replace(table=counted))
+        return None, keep(block.weight.map(lambda w: w > 0), infer(block, densities).by_unit)
 
     return fold(problem, index, params, body, part.width(False))[1]
 
@@ -127,9 +111,9 @@ def reason(problem: Problem, params: Params, status: Status) -> str:
     """`params` are those of the last trial."""
     if status not in (Status.COLLAPSED, Status.NOT_FINITE):
         return REASONS[status]
-    collapsed, broken, priors = jax.device_get(_inspect(problem, params))
+    collapsed, broken, priors = jax.device_get(_inspect(problem.padded, params))
     for prior, density in zip(problem.plan.description.priors, priors, strict=True):
-        if (density > 1e15).any():
+        if is_log_zero(-density).any():
             return (
                 f"The prior of {prior.name!r} is unbounded at the boundary, and the fit collapsed "
                 "onto it. Use concentrations of at least 1, or `EM(model, jacobian=True)`."

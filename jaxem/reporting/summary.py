@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxem.solve.search import SAME_VALUE
+from jaxem.support.thresholds import SAME_VALUE
 
 
 def _entries(params: dict[str, Any]) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """The curvature at an optimum, and what follows from it: errors, counts and derivatives."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,19 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxem.algorithm import e_step
 from jaxem.mstep import newton
 from jaxem.mstep.coordinates import Params
+from jaxem.mstep.expectation import Q
 from jaxem.mstep.rules import RULES
-from jaxem.mstep.step import is_straight
-from jaxem.passes.posterior import sweep
 from jaxem.passes.problem import Problem
 from jaxem.passes.queries import evaluate
-from jaxem.solve.point import expectation
+from jaxem.support.arrays import epsilon
 from jaxem.support.compiling import compiled
-from jaxem.terms.base import epsilon
-
-OFF_OPTIMUM = 1e-2
-"""The most that a Newton step may gain at what counts as an optimum: 0.14 standard errors."""
+from jaxem.support.steering import on_host, xp
+from jaxem.support.thresholds import NO_INFORMATION, NO_RANK, OFF_OPTIMUM, UNDETERMINED
 
 
 def _place(problem: Problem, params: Params) -> Array:
@@ -42,10 +39,10 @@ def _inverse_information(problem: Problem, params: Params, tol: Any) -> tuple[Ar
         lambda x: _objective(problem, params, x), _place(problem, params), coordinates
     )
     values, vectors, scale = newton.spectrum(curvature)
-    firm = values > epsilon() ** 0.7
+    firm = values > NO_INFORMATION()
     inverse = jnp.matmul(jnp.where(firm, vectors / values, 0), vectors.T, precision="highest")
     along = (vectors * (scale * gradient)[:, None]).sum(0)
-    gain = jnp.where(abs(values) > epsilon() ** 0.7, along**2 / abs(values), 0).sum() / 2
+    gain = jnp.where(abs(values) > NO_INFORMATION(), along**2 / abs(values), 0).sum() / 2
     loose = jnp.where(firm, 0, vectors) * jnp.where(scale > 0, scale, 1)[:, None]
     is_near = gain <= OFF_OPTIMUM + 2 * tol + epsilon() * problem.sample_size
     return jnp.where(is_near, inverse * scale * scale[:, None], jnp.nan), loose
@@ -62,34 +59,39 @@ def standard_errors(problem: Problem, params: Params, tol: Any) -> Params:
     covariance, loose = _inverse_information(problem, params, tol)
     for name, slopes in jax.jacfwd(coordinates.values)(x).items():
         error = jnp.sqrt((jnp.matmul(slopes, covariance, precision="highest") * slopes).sum(-1))
-        undetermined = abs(slopes @ loose).max(-1) > epsilon() ** 0.25 * error
+        undetermined = abs(slopes @ loose).max(-1) > UNDETERMINED() * error
         hidden = undetermined | coordinates.charts[name].on_boundary(params[name]) | ~problem.valid
         errors[name] = jnp.where(hidden, jnp.nan, error)
     return errors
 
 
-@compiled()
 def count_parameters(problem: Problem, params: Params) -> Array:
     """Closed forms count the entries that they set; the rest count the rank of their curvature."""
     coordinates, updates = problem.coordinates, problem.plan.updates
-    count = jnp.zeros(())
+    count: Any = 0.0
     for name, update in updates.items():
         if update.uses:
             use, freedom = update.uses[0], coordinates.charts[name].freedom()
             if (use.quantity, use.link) == ("simplex", "logits"):
                 freedom = freedom * (1 - 1 / freedom.shape[-1])
-            each = freedom.sum(tuple(range(-RULES[use.quantity].event_ndim, 0))).ravel()
+            each = xp.ravel(freedom.sum(tuple(range(-RULES[use.quantity].event_ndim, 0))))
             read = np.concatenate([use.index.ravel() for use in update.uses])
             count += each[np.unique(read[read >= 0])].sum()
-    block = coordinates.only(name for name in coordinates.charts if not updates[name].uses)
-    if block.size:
-        q = replace(expectation(problem, params, sweep(problem, params)), priors=[])
-        x = block.inside(block.locate(params))
-        gradient, curvature = newton.derivatives(q.along(params, block), x, block)
-        straight = is_straight(gradient, curvature)
-        values = newton.spectrum(curvature * ~straight * ~straight[:, None])[0]
-        count += (abs(values) > epsilon() ** 0.75).sum() + (straight & (gradient != 0)).sum()
-    return jnp.rint(count).astype(int)
+    if coordinates.only(problem.plan.groups.numerical).size:
+        count += on_host(_numerical_rank(problem.padded, params))
+    return xp.rint(count).astype(np.int32)
+
+
+@compiled()
+def _numerical_rank(problem: Problem, params: Params) -> Array:
+    block = problem.coordinates.only(problem.plan.groups.numerical)
+    q = Q(problem, params, e_step(problem, params))
+    q.priors = []  # they would lend curvature to what the data leave free
+    x = block.inside(block.locate(params))
+    gradient, curvature = newton.derivatives(q.along(params, block), x, block)
+    kinked = newton.is_kinked(gradient, curvature)
+    values = newton.spectrum(curvature * ~kinked * ~kinked[:, None])[0]
+    return (abs(values) > NO_RANK()).sum() + (kinked & (gradient != 0)).sum()
 
 
 @jax.custom_jvp

@@ -1,104 +1,93 @@
-"""Everything that one pass tells about one value of the parameters."""
+"""One value of the parameters, with what the EM step from it tells the steering."""
 
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
-from jaxem.families.base import is_log_zero, reported
-from jaxem.mstep.coordinates import Params
-from jaxem.mstep.step import Expectation, log_prior, maximise
-from jaxem.passes.posterior import Sums
+from jaxem.algorithm import Step
+from jaxem.mstep.coordinates import Coordinates, Params
+from jaxem.mstep.health import Health
+from jaxem.mstep.rules import RULES
+from jaxem.mstep.updates import Update
 from jaxem.passes.problem import Problem
-from jaxem.program.covariates import has_covariates
-from jaxem.support.tables import Kind, Table
-from jaxem.terms.base import Term, epsilon
+from jaxem.support.arrays import float_type
+from jaxem.support.steering import joined, on_host, xp
+
+
+class Space(NamedTuple):
+    """All that the steering knows of a model."""
+
+    coordinates: Coordinates
+    updates: dict[str, Update]
+    on_rows: list[str]
+    """The parameters whose EM step is one Newton step, which can overshoot."""
+    sample_size: Any
+
+    @staticmethod
+    def of(problem: Problem) -> "Space":
+        plan = problem.plan
+        size = on_host(problem.sample_size)[()]
+        return Space(problem.coordinates, plan.updates, plan.groups.on_rows, size)
 
 
 class Point(NamedTuple):
     params: Params
     proposal: Params
     """Where one EM step leads."""
-    x: Array
-    step: Array
-    """The EM step, in coordinates."""
-    gradient: Array
-    straight: Array
-    """The coordinates in which the density is piecewise linear, so that Newton has no step."""
-    objective: Array
-    log_likelihood: Array
-    rounding: Array
-    blur: Array
-    doubtful: Array
-    """Whether a kink or lost digits may hide a gain, so that a small step shows no optimum."""
-    collapsed: Array
-    spurious: Array
+    x: Any
+    """The parameters in unconstrained coordinates, as are the next three."""
+    em_move: Any
+    gradient: Any
+    kinked: Any
+    objective: Any
+    log_likelihood: Any
+    health: Health
+
+    @property
+    def is_finite(self) -> Any:
+        return (abs(self.objective) < np.inf) & xp.isfinite(self.em_move + self.gradient).all(-1)
 
 
-def expectation(problem: Problem, params: Params, sums: Sums) -> Expectation:
-    terms, scope = problem.plan.terms, problem.scope(params)
-    anchors = {term: term.cells(scope) for term in terms}
-    statistics = dict(zip(terms, sums.statistics, strict=True))
-    return Expectation(problem.scope, problem.plan.description.priors, anchors, statistics)
+def point_of(space: Space, params: Params, step: Step) -> Point:
+    coordinates, batch = space.coordinates, np.shape(step.objective)
+    x = coordinates.locate(params, batch)
 
+    def gradient(name: str) -> Any:
+        for use in space.updates[name].uses[:1]:
+            top, bottom = step.slopes[name]
+            return RULES[use.quantity].slope(top, bottom, use.link, params[name])
+        return step.slopes[name]
 
-def collapses(q: Expectation) -> dict[Term, Table]:
-    found = {term: term.collapsed(q.anchors[term], q.statistics[term]) for term in q.anchors}
-    return {term: table for term, table in found.items() if table is not None}
-
-
-def _is_spurious(problem: Problem, q: Expectation) -> Array:
-    """Whether a component with its own spread has fewer effective rows than free parameters."""
-    charts, spurious = problem.coordinates.charts, jnp.asarray(False)
-    for term, statistics in q.statistics.items():
-        counts = term.counts(statistics)
-        if counts is None or not term.latents or term.site.step == "first":
-            continue
-        free = sum(math.prod(charts[name].coordinate_shape) for name in term.parameters)
-        latents = [axis for axis in counts.axes if axis.kind == Kind.LATENT]
-        rows = counts.sum_to([axis for axis in counts.axes if axis.kind != Kind.KEY])
-        rows = rows.reduce(jnp.max, set(rows.axes) - set(latents))
-        components = (
-            jnp.maximum((rows.values > 0).sum(), 1) if term.factor.mask else rows.values.size
-        )
-        spurious |= ((rows.values < free / components) & (rows.values > 0)).any()
-    return spurious
-
-
-def assess(problem: Problem, params: Params, sums: Sums) -> Point:
-    q, coordinates = expectation(problem, params, sums), problem.coordinates
-    prior = log_prior(q.priors, problem.scope(params))
-    unbounded = is_log_zero(-prior)
-    objective = jnp.where(unbounded, jnp.inf, reported(sums.objective + prior))
-    objective = jnp.where(problem.valid, objective, jnp.nan)
-    reach = abs(sums.objective) + problem.sample_size
-    proposal, straight, idle, out_of_reach = maximise(
-        q, params, problem.plan.updates, coordinates, reach
-    )
-    x = coordinates.locate(params)
-    rounding = sum(term.rounding(q.anchors[term], q.statistics[term]) for term in q.anchors)
-    # Kinks are bracketed one coordinate at a time, which is enough unless covariates tilt them.
-    on_ridge = any(term.factor.kind == "rows" and has_covariates(term.factor) for term in q.anchors)
+    kinked = x > np.inf
+    if step.kinked:
+        kinked = joined((coordinates.split(kinked) | step.kinked).values(), batch) != 0
     return Point(
         params=params,
-        proposal=proposal,
+        proposal=step.params,
         x=x,
-        step=coordinates.difference(coordinates.locate(proposal), x),
-        # By Fisher's identity, Q and the objective have the same slope at the pass's parameters.
-        gradient=jax.grad(q.along(params, coordinates))(x) * ~idle,
-        straight=straight,
-        objective=objective,
-        log_likelihood=jnp.where(problem.valid, reported(sums.log_likelihood), jnp.nan),
-        rounding=8
-        * (rounding + sums.rounding + epsilon() * (abs(prior) * ~unbounded + problem.sample_size)),
-        blur=q.blur,
-        doubtful=(out_of_reach > 1e-6 + 1e3 * sums.rounding)
-        | (on_ridge & (straight.sum() > 1))
-        | (q.blur > epsilon() ** 0.4 * problem.sample_size),
-        collapsed=jnp.array(
-            [unbounded, *(table.values.any() for table in collapses(q).values())]
-        ).any(),
-        spurious=_is_spurious(problem, q),
+        em_move=coordinates.difference(coordinates.locate(step.params, batch), x),
+        gradient=joined(map(gradient, coordinates.charts), batch),
+        kinked=kinked,
+        objective=step.objective,
+        log_likelihood=step.log_likelihood,
+        health=step.health,
+    )
+
+
+def before_start(space: Space, params: Params, batch: tuple[int, ...]) -> Point:
+    """A point that any other improves on."""
+    vector = np.zeros((*batch, space.coordinates.size), float_type())
+    zero, no = vector.sum(-1), vector.any(-1)
+    params = jax.tree.map(lambda value: value[()], params)
+    return Point(
+        params=params,
+        proposal=params,
+        x=vector,
+        em_move=vector,
+        gradient=vector,
+        kinked=vector > 0,
+        objective=zero - np.inf,
+        log_likelihood=zero - np.inf,
+        health=Health(rounding=zero, density_error=zero, doubtful=no, collapsed=no, spurious=no),
     )

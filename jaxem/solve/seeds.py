@@ -5,25 +5,29 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxem.passes.blocks import Block, block_of
 from jaxem.passes.plan import Part
+from jaxem.passes.posterior import UNSEEDED, Seeds
 from jaxem.passes.problem import Problem
 from jaxem.program.layout import Placed, latent_axis
 from jaxem.support import linalg
-from jaxem.support.compiling import compiled
-from jaxem.support.tables import Axis, Kind, Table, combine, keep
-from jaxem.terms.base import Rows, Term
+from jaxem.support.arrays import float_type, held, under_transform
+from jaxem.support.compiling import compiled_if_large
+from jaxem.support.steering import each, put, repeat, select, uniform, xp
+from jaxem.support.tables import Axis, Kind, Sizes, Table, combine, keep
+from jaxem.support.thresholds import CANDIDATES, FLAT_FEATURE, LLOYD_STEPS, MAX_WHITENED
+from jaxem.terms.base import F, Rows, Term
 from jaxem.terms.linear import Linear
 
-CANDIDATES = 4
-MAX_WHITENED = 64
-STYLES = 4
+RANDOM, K_MEANS, WHITENED, ONE_FEATURE = STYLES = range(4)
+"""Starts take turns: a random partition, careful k-means, k-means++ on whitened data, and cuts
+along one feature."""
 
 
 class Features(NamedTuple):
-    """What the data say of each element of a latent: a row each, in standard units."""
+    """What the data say of each element of a latent: a column each, in standard units."""
 
     plain: Array
     white: Array
@@ -56,108 +60,117 @@ def _columns(term: Term, member: Placed, block: Block) -> Array:
     ]
     sums = [block.plates.up(t.map(jnp.nan_to_num), kept).sum_to(kept) for t in (x, seen)]
     mean = combine(jnp.divide, *sums)
-    dims = _axes(member) + [axis for axis in mean.axes if axis not in member.dims]
-    values = mean.full(dims, {**block.scope.sizes, **mean.sizes})
-    return values.reshape(int(np.prod(values.shape[: len(_axes(member))])), -1)
+    others = [axis for axis in mean.axes if axis not in member.dims]
+    values = mean.full(others + _axes(member), {**block.scope.sizes, **mean.sizes})
+    return values.reshape(-1, *values.shape[len(others) :])
 
 
-def _features(part: Part, member: Placed, block: Block) -> Features:
-    below = [
-        t
-        for t in part.terms
-        if t.site.role == "observed" and member.plates <= t.factor.placed.plates
-    ]
-    direct = [term for term in below if latent_axis(member.own) in term.latents]
-    count = int(np.prod([block.scope.sizes[axis] for axis in _axes(member)]))
-    columns = [_columns(term, member, block) for term in direct or below]
-    values = jnp.concatenate(columns or [jnp.zeros((count, 1))], axis=1)
-    centred = jnp.nan_to_num(values - jnp.nanmean(values, 0))
-    spread = jnp.sqrt((centred**2).mean(0))
-    plain = centred / jnp.where(spread > 0, spread, 1)
-    if not 1 < plain.shape[1] <= MAX_WHITENED:
+@compiled_if_large()
+def _observations(problem: Problem) -> dict[Axis, Table]:
+    """For each latent, the data of the sites that read it; failing those, of all below it."""
+    found = {}
+    for index, part in enumerate(problem.plan.parts):
+        block, observed = (
+            block_of(problem, index, {}),
+            [t for t in part.terms if t.site.role == "observed"],
+        )
+        for member in _seeded(part):
+            below = [term for term in observed if member.plates <= term.factor.placed.plates]
+            direct = [term for term in below if latent_axis(member.own) in term.latents]
+            columns = [_columns(term, member, block) for term in direct or below]
+            values = (
+                jnp.concatenate(columns) if columns else jnp.zeros((1,) * (1 + len(_axes(member))))
+            )
+            found[latent_axis(member.own)] = Table.of(values, (F, *_axes(member)))
+    return found
+
+
+def _standardised(values: Any) -> Features:
+    is_seen = ~xp.isnan(values)
+    mean = xp.where(is_seen, values, 0).sum(1) / is_seen.sum(1, dtype=values.dtype)
+    centred = xp.nan_to_num(values - mean[:, None])
+    spread = xp.sqrt((centred**2).mean(1, keepdims=True))
+    plain = centred / xp.where(spread > 0, spread, 1)
+    if not 1 < len(plain) <= MAX_WHITENED:
         return Features(plain, plain)
-    variances, directions = linalg.eigh(plain.T @ plain / count)
-    scale = jnp.where(variances > 1e4 * np.finfo(plain.dtype).eps, lax.rsqrt(variances), 0)
-    return Features(plain, plain @ directions * scale)
+    variances, directions = linalg.eigh(plain @ plain.T / plain.shape[1])
+    scale = xp.where(variances > FLAT_FEATURE(), variances**-0.5, 0)
+    return Features(plain, (directions * scale).T @ plain)
 
 
-@compiled()
-def features_of(problem: Problem) -> list[list[Features]]:
+def _cluster(points: Any, draws: Any, is_careful: Any) -> Any:
+    """Labels from k-means++ centres. If careful, each is the best of a few, and they are refined."""
+    lengths, count = (points**2).sum(0), len(draws)
+
+    def distances(centres: Any) -> Any:
+        return lengths + (centres**2).sum(1, keepdims=True) - 2 * centres @ points
+
+    def add(carry: Any) -> Any:
+        number, centres, nearest = carry
+        mass = xp.where(number == 0, 1, xp.maximum(nearest, 0)).cumsum()
+        chosen = points.T[(mass < mass[-1] * draws[number][:, None]).sum(1)]
+        options = xp.minimum(nearest, distances(chosen))
+        best = options.sum(1).argmin() * is_careful
+        return number + 1, put(centres, number, chosen[best]), options[best]
+
+    def refine(carry: Any) -> Any:
+        number, centres = carry
+        members = (distances(centres).argmin(0) == np.arange(count)[:, None]).astype(points.dtype)
+        sizes = members.sum(1, keepdims=True)
+        return number + 1, xp.where(sizes > 0, members @ points.T / sizes, centres)
+
+    start = 0, np.zeros((count, len(points)), points.dtype), lengths + np.inf
+    centres = repeat(lambda carry: carry[0] < count, add, start)[1]
+    centres = repeat(lambda carry: carry[0] < LLOYD_STEPS * is_careful, refine, (0, centres))[1]
+    # In order, for constraints and structural zeros that give the labels an order.
+    return distances(centres[xp.argsort(centres.sum(1))]).argmin(0)
+
+
+def _labels(features: Features, member: Placed, sizes: Sizes, turn: Any, draw: Any) -> Any:
+    """One start's value for each element of a latent. `draw` gives so many uniform numbers."""
+    states, (width, count) = member.own.settings["size"], features.plain.shape
+    cycle, style = divmod(turn, len(STYLES))
+    random = (draw(count) * states).astype(int)
+    if count <= states or (not under_transform() and style == RANDOM):
+        return random
+    single = features.plain[cycle % width]
+    # Time is a feature too, for chains that pass through their states in order.
+    for time in (a for a in _axes(member) if a.kind == Kind.TIME and member.site.step == "rest"):
+        clock = Table(np.arange(sizes[time], dtype=float_type()), (time,))
+        single = select(cycle % 2 == 1, clock.full(_axes(member), sizes).ravel(), single)
+    points = select(style == WHITENED, features.white, features.plain)
+    points = select(style == ONE_FEATURE, single * (np.arange(width) == 0)[:, None], points)
+    draws = draw(states * CANDIDATES).reshape(states, CANDIDATES)
+    return select(style == RANDOM, random, _cluster(points, draws, style == K_MEANS))
+
+
+def draw_seeds(problem: Problem, key: Any, count: int) -> Seeds:
+    """For `problem.padded`, with a first axis over so many starts."""
+    observations = problem.trimmed(_observations(problem.padded))
+
+    def draw(index: int, place: int, member: Placed) -> Table:
+        sizes, axes = problem.sizes(index), _axes(member)
+        table = observations[latent_axis(member.own)]
+        values = table.full([F, *axes], {F: 1} | table.sizes | sizes)
+        features, own_key = _standardised(values.reshape(len(values), -1)), (*key, index, place)
+
+        def for_start(start: Any) -> Any:
+            # After the first cycle, the latents of one row are seeded in different styles.
+            turn = start + place * (start // len(STYLES))
+            return _labels(features, member, sizes, turn, lambda n: uniform(own_key, start, n))
+
+        labels = each(for_start, count).astype(np.int32).reshape(count, *values.shape[1:])
+        extra = [(0, problem.padded.sizes(index)[axis] - sizes[axis]) for axis in axes]
+        return Table(xp.pad(labels, [(0, 0), *extra]), tuple(axes))
+
     return [
-        [_features(part, member, block_of(problem, index, {})) for member in _seeded(part)]
+        {latent_axis(m.own): draw(index, place, m) for place, m in enumerate(_seeded(part))}
         for index, part in enumerate(problem.plan.parts)
     ]
 
 
-def _distances(points: Array, centres: Array) -> Array:
-    return (points**2).sum(1) + (centres**2).sum(1)[:, None] - 2 * centres @ points.T
-
-
-def _cluster(points: Array, draws: Array, careful: Array) -> Array:
-    """k-means++ centres; if `careful`, each the best of a few, and then refined."""
-    count = len(draws)
-
-    def add(nearest: Array, draw: Array) -> tuple[Array, Array]:
-        mass = jnp.where(jnp.isinf(nearest), 1, jnp.maximum(nearest, 0))
-        # The largest of mass / exponential noise is a draw in proportion to mass.
-        chosen = points[(mass / -jnp.log(draw)).argmax(1)]
-        options = jnp.minimum(nearest, _distances(points, chosen))
-        best = options.sum(1).argmin() * careful
-        return options[best], chosen[best]
-
-    def refine(_: Any, centres: Array) -> Array:
-        members = jax.nn.one_hot(
-            _distances(points, centres).argmin(0), count, axis=0, dtype=points.dtype
-        )
-        sizes = members.sum(1, keepdims=True)
-        return jnp.where(sizes > 0, members @ points / sizes, centres)
-
-    centres = lax.scan(add, jnp.full(len(points), jnp.inf, points.dtype), draws)[1]
-    return lax.fori_loop(0, 5 * careful, refine, centres)
-
-
-def _logits(features: Features, member: Placed, sizes: Any, start: Array, key: Array) -> Table:
-    """Starts take turns: careful k-means, k-means++ on whitened data, cuts along one feature, and
-    a random partition."""
-    states, (count, width) = member.own.settings["size"], features.plain.shape
-    style, axes = start % STYLES, _axes(member)
-    draws = jax.random.uniform(key, (states, CANDIDATES, count), np.float32, 1e-12).astype(
-        features.plain.dtype
-    )
-    points = jnp.where(style == 2, features.white, features.plain)
-    column = jax.nn.one_hot((start // STYLES) % width, width, dtype=points.dtype)
-    single = points * column
-    if axes and member.site.step == "rest":
-        # Time is a feature too, for chains that pass through their states in order.
-        time = next((a for a in axes if a.kind == Kind.TIME), None)
-        if time:
-            clock = Table(jnp.arange(sizes[time], dtype=points.dtype), (time,)).full(axes, sizes)
-            single = jnp.where(start % (2 * STYLES) == 7, clock.reshape(-1, 1) * column, single)
-    points = jnp.where(style == 3, single, points)
-    centres = _cluster(points, draws, style == 1)
-    # In order, for constraints and structural zeros that give the labels an order.
-    centres = centres[jnp.argsort(centres.sum(1))]
-    scores = jnp.where((style == 0) | (count <= states), draws[:, 0], -_distances(points, centres))
-    # A little weight everywhere keeps a small cluster from starting out collapsed.
-    logits = jnp.where(scores.argmax(0) == jnp.arange(states)[:, None], 0, np.log(0.002 / states))
-    return Table.of(
-        logits.astype(points.dtype).reshape(states, *(sizes[a] for a in axes)),
-        [latent_axis(member.own), *axes],
-    )
-
-
-@compiled()
-def draw_seeds(
-    problem: Problem, features: list[list[Features]], start: Array, key: Array
-) -> list[dict[Axis, Table]]:
-    tables: list[dict[Axis, Table]] = []
-    for index, part in enumerate(problem.plan.parts):
-        tables.append({})
-        for own, member in zip(features[index], _seeded(part), strict=True):
-            key = jax.random.fold_in(key, start)
-            # After the first round, the latents of one row are seeded in different styles.
-            turn = start + len(tables[-1]) * (start // STYLES)
-            tables[-1][latent_axis(member.own)] = _logits(
-                own, member, problem.sizes(index), turn, key
-            )
-    return tables
+def like_but_unseeded(seeds: Seeds) -> Seeds | None:
+    """What lets the compiled code of seeded steps take plain ones. Traced code needs nothing."""
+    if under_transform():
+        return None
+    return jax.tree.map(lambda labels: held(np.full_like(labels[0], UNSEEDED)), seeds)

@@ -1,5 +1,6 @@
 """Starting values: checked, and moved off boundaries that EM could never leave."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,14 +11,15 @@ from jax import Array
 
 from jaxem.mstep.coordinates import Params
 from jaxem.passes.blocks import block_of
-from jaxem.passes.posterior import coefficients_of, weigh
+from jaxem.passes.posterior import at, log_densities
 from jaxem.passes.problem import Problem
 from jaxem.program.layout import latent_axis
 from jaxem.program.record import unflatten
 from jaxem.support.arrays import float_type, is_traced, under_transform
 from jaxem.support.compiling import compiled
 from jaxem.support.errors import ModelError
-from jaxem.terms.base import epsilon
+from jaxem.support.steering import on_host, uniform, xp
+from jaxem.support.thresholds import ALIKE, JITTER, TWINS
 
 
 def given_values(
@@ -31,11 +33,11 @@ def given_values(
             raise ModelError(
                 f"{name!r} is not a parameter of the model, which has {sorted(parameters)}."
             )
-        xp = jnp if is_traced(value) else np
+        module = jnp if is_traced(value) else np
         if parameters[name].structure:
-            value = xp.concatenate([xp.ravel(leaf) for leaf in jax.tree.leaves(value)])
+            value = module.concatenate([module.ravel(leaf) for leaf in jax.tree.leaves(value)])
         # A copy, since JAX remembers the precision at which it last saw an array.
-        params[name] = xp.array(value, float_type())
+        params[name] = module.array(value, float_type())
         if params[name].shape != declared[name].shape:
             raise ModelError(
                 f"The value given for {name!r} has shape {params[name].shape}, but the model "
@@ -60,40 +62,53 @@ def as_declared(problem: Problem, params: Params) -> dict[str, Any]:
     return {name: unflatten(p.structure, params[name]) for name, p in parameters.items()}
 
 
-@compiled(work=lambda *_: 0)
-def interior(problem: Problem, params: Params, from_subsample: Any) -> Params:
-    """A subsample can miss a rare outcome, so its small probabilities are raised as well."""
-    floor = from_subsample / problem.sample_size
-    charts = problem.coordinates.charts
+@np.errstate(all="ignore")
+def interior(problem: Problem, params: Params, floor: Any = 0.0) -> Params:
+    """A subsample can miss a rare outcome, so its probabilities are raised to a `floor` as well."""
+    floor, charts = xp.asarray(floor, float_type()), problem.coordinates.charts
     return params | {name: chart.start(params[name], floor) for name, chart in charts.items()}
 
 
-@compiled(work=lambda *_: 0)
-def jittered(problem: Problem, params: Params, start: Array, key: Array) -> Params:
+def jittered(problem: Problem, params: Params, key: Any, start: Any) -> Params:
     """Noise on numerically updated parameters, whose symmetries no seed may reach."""
-    names = [
-        name
-        for name, update in problem.plan.updates.items()
-        if update.method in ("statistics", "rows")
-    ]
-    block = problem.coordinates.only(names)
-    noise = jax.random.normal(jax.random.fold_in(key, ~start), (block.size,), np.float32)
-    return params | block.values(block.locate(params) + 0.01 * noise)
+    groups = problem.plan.groups
+    block = problem.coordinates.only(groups.on_statistics + groups.on_rows)
+    if not block.size:
+        return params
+    noise = math.sqrt(12) * (uniform(key, -2 - start, block.size) - 0.5)
+    return params | block.values(block.locate(params) + JITTER * noise)
+
+
+def is_on_saddle(problem: Problem, params: Params) -> Any:
+    """Whether two components are identical, as they stay from a symmetric start."""
+
+    def repeats(value: Any) -> bool:
+        """A quick sign of twins, which spares most fits compiling the real test."""
+        slices = (np.moveaxis(value, dim, 0).reshape(n, -1) for dim, n in enumerate(value.shape))
+        marks = (np.sort(each @ np.cos(np.arange(each.shape[1]))) for each in slices)
+        return any(np.isclose(each[1:], each[:-1], ALIKE, 0).any() for each in marks)
+
+    values = list(params.values())
+    if not under_transform():
+        # Components may keep their values in separate parameters.
+        shapes = {value.shape for value in values}
+        values += [np.stack([v for v in values if v.shape == shape]) for shape in shapes]
+        if not any(map(repeats, values)):
+            return np.False_
+    return on_host(_has_twins(problem.padded, params))
 
 
 @compiled()
-def has_twins(problem: Problem, params: Params) -> Array:
+def _has_twins(problem: Problem, params: Params) -> Array:
     """Whether two values of some latent give the data the same densities."""
     twins = jnp.asarray(False)
     for index, part in enumerate(problem.plan.parts):
-        coefficients = coefficients_of(problem, part, params, False)
-        potentials, _ = weigh(part, coefficients, block_of(problem, index, params), False)
-        observed = [
-            p.table for p, t in zip(potentials, part.terms, strict=True) if t.site.role != "latent"
-        ]
+        densities = log_densities(at(block_of(problem, index, params), problem, params))
+        pairs = zip(densities, part.terms, strict=True)
+        observed = [density.potential.table for density, t in pairs if t.site.role != "latent"]
         for axis in (latent_axis(m.own) for m in part.group.members if m.site.role == "latent"):
             marks = [table.sum_to([axis]).values for table in observed if axis in table.axes]
             if marks:
                 ordered = jnp.sort(sum(marks))
-                twins |= (jnp.diff(ordered) <= 64 * epsilon() * abs(ordered[1:])).any()
+                twins |= (jnp.diff(ordered) <= TWINS() * abs(ordered[1:])).any()
     return twins

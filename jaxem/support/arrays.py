@@ -1,5 +1,6 @@
 """Arrays on their way in from the caller and out again, and the precision in between."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,8 @@ from jax.extend.core import get_opaque_trace_state
 from jaxem.support.errors import DataError
 
 _ALIGNMENT = 64
+_SPACES: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()
+"""The memory behind each held array, by the array's address."""
 
 with jax.core.eval_context():
     _NO_TRANSFORM = get_opaque_trace_state()
@@ -66,6 +69,10 @@ def float_type() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64)
 
 
+def epsilon() -> float:
+    return float(np.finfo(float_type()).eps)
+
+
 def real(value: Any) -> Any:
     return jnp.asarray(value).astype(float_type())
 
@@ -103,11 +110,30 @@ def held(array: Any) -> Any:
     # On a CPU, `device_put` shares an aligned NumPy array whatever `may_alias` says, and copies any
     # other only later. So copy it here, to where it need not be copied again.
     array = np.asarray(array)
-    space = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, space, -space.ctypes.data % _ALIGNMENT)
+    space = np.empty(array.nbytes + array.nbytes // 8 + _ALIGNMENT, np.uint8)
+    copy = _view(space, array.shape, array.dtype)
     copy[...] = array
+    _SPACES[copy.ctypes.data] = space
     with jax.core.eval_context():
         return jax.device_put(copy)
+
+
+def _view(space: np.ndarray, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    return np.ndarray(shape, dtype, space, -space.ctypes.data % _ALIGNMENT)
+
+
+def extended(array: Any, dim: int, length: int) -> Any:
+    """The array with its last entry along `dim` repeated, up to this length."""
+    count = array.shape[dim]
+    if count == length or is_traced(array):
+        return array if count == length else array.take(np.arange(length), dim, mode="clip")
+    array = np.asarray(array)
+    space = _SPACES.get(array.ctypes.data)
+    if dim or space is None or array.nbytes // count * length + _ALIGNMENT > space.size:
+        return held(array.take(np.arange(length), dim, mode="clip"))
+    longer = _view(space, (length, *array.shape[1:]), array.dtype)  # `held` left room for this
+    longer[count:] = array[-1]
+    return jax.device_put(longer)
 
 
 def clean(tree: Any) -> Any:

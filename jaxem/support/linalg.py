@@ -3,24 +3,64 @@
 On a CPU, jaxlib splits a large batch of LAPACK work over XLA's threads and blocks one of them to
 wait, so the program hangs when as many such calls run at once as there are threads. LAPACK's own
 threads also spin against XLA's, which can slow a pass tenfold. So the factorisations of each pass
-are array code, and `eigh` takes a large batch in turns.
+are array code, and `eigh` takes a large batch in turns. Outside a trace they are NumPy's.
 """
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+from jaxem.support.arrays import under_transform
 
 UNSPLIT_WORK = 10_000
 """A batch's count times its size cubed, safely under what jaxlib splits."""
+DIRECTIONS_AT_ONCE = 32
+"""How many columns of a Hessian share one sweep, which bounds its memory."""
 
-matmul = functools.partial(jnp.matmul, precision="highest")
+
+def matmul(left: Any, right: Any) -> Any:
+    return jnp.matmul(left, right, precision="highest") if under_transform() else left @ right
+
+
+def gradient_and_hessian(function: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
+    """In the last axis of `x`. Along any others the function must be a sum of separate parts."""
+    gradient, curve = jax.linearize(jax.grad(function), x)
+    size = x.shape[-1]
+    batch = next(n for n in range(min(size, DIRECTIONS_AT_ONCE), 0, -1) if size % n == 0)
+    directions = jnp.eye(size, dtype=x.dtype)
+    columns = lax.map(lambda e: curve(jnp.broadcast_to(e, x.shape)), directions, batch_size=batch)
+    return gradient, jnp.moveaxis(columns, 0, -1)
+
+
+def eigh(matrices: Any) -> tuple[Any, Any]:
+    return _eigh(matrices) if under_transform() else np.linalg.eigh(matrices)
+
+
+def cholesky(matrices: Any) -> Any:
+    """NaN, in the last entry at least, for a matrix that is not positive definite."""
+    return _cholesky(matrices) if under_transform() else _or_nan(np.linalg.cholesky, matrices)
+
+
+def invert_lower(lower: Any) -> Any:
+    # LAPACK does not pivot on an upper triangle, so this is plain substitution there too.
+    return _invert_lower(lower) if under_transform() else _or_nan(np.linalg.inv, lower.mT).mT
+
+
+def _or_nan(function: Callable[[Any], Any], matrices: Any) -> Any:
+    try:
+        return function(matrices)
+    except np.linalg.LinAlgError:
+        if matrices.ndim == 2:
+            return np.full_like(matrices, np.nan)
+        return np.stack([_or_nan(function, each) for each in matrices])
 
 
 @jax.custom_batching.custom_vmap
-def eigh(matrices: Array) -> tuple[Array, Array]:
+def _eigh(matrices: Array) -> tuple[Array, Array]:
     size = matrices.shape[-1]
     flat, most = matrices.reshape(-1, size, size), max(1, UNSPLIT_WORK // size**3)
     if len(flat) <= most:
@@ -29,7 +69,7 @@ def eigh(matrices: Array) -> tuple[Array, Array]:
     return values.reshape(matrices.shape[:-1]), vectors.reshape(matrices.shape)
 
 
-eigh.def_vmap(lambda size, batched, matrices: (eigh(matrices), (True, True)))
+_eigh.def_vmap(lambda size, batched, matrices: (_eigh(matrices), (True, True)))
 
 
 def _eliminate(rows: Array, lower: Array | None) -> Array:
@@ -50,26 +90,25 @@ def _eliminate(rows: Array, lower: Array | None) -> Array:
 
 @jax.custom_jvp
 @jax.jit
-def cholesky(matrix: Array) -> Array:
-    """NaN from the first column at which the matrix is not positive definite."""
+def _cholesky(matrix: Array) -> Array:
     return jnp.tril(_eliminate((matrix + matrix.mT) / 2, None).mT)
 
 
 @jax.custom_jvp
 @jax.jit
-def invert_lower(lower: Array) -> Array:
+def _invert_lower(lower: Array) -> Array:
     return _eliminate(
         jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape), lower
     )
 
 
-@invert_lower.defjvp
+@_invert_lower.defjvp
 def _invert_slope(primals: Any, tangents: Any) -> tuple[Array, Array]:
     inverse = invert_lower(*primals)
     return inverse, -matmul(matmul(inverse, jnp.tril(tangents[0])), inverse)
 
 
-@cholesky.defjvp
+@_cholesky.defjvp
 def _cholesky_slope(primals: Any, tangents: Any) -> tuple[Array, Array]:
     lower = cholesky(*primals)
     inverse = invert_lower(lower)

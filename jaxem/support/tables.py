@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxem.support.linalg import matmul
+from jaxem.support.steering import xp
 
 
 class Kind(IntEnum):
@@ -50,7 +51,7 @@ class Table:
         """Name the dimensions of an array. Those of size 1 are dropped."""
         named = [(a, n) for a, n in zip(dims, jnp.shape(values), strict=True) if a and n != 1]
         order = sorted(range(len(named)), key=named.__getitem__)
-        values = jnp.reshape(values, [size for _, size in named]).transpose(order)
+        values = xp.reshape(values, [size for _, size in named]).transpose(order)
         return Table(values, tuple(named[i][0] for i in order))
 
     @property
@@ -65,7 +66,7 @@ class Table:
 
     def full(self, dims: Sequence[Axis | None], sizes: Sizes) -> Array:
         """The array with these dimensions, each at its whole size."""
-        return jnp.broadcast_to(self.on(dims), [sizes[axis] if axis else 1 for axis in dims])
+        return xp.broadcast_to(self.on(dims), [sizes[a] if a else 1 for a in dims])
 
     def spread(self, axes: Iterable[Axis], sizes: Sizes) -> "Table":
         """Repeat the table along any of these axes that it lacks."""
@@ -112,6 +113,10 @@ class Table:
 
     def __mul__(self, other: "Table") -> "Table":
         return combine(operator.mul, self, other)
+
+
+def on_tables(function: Callable[[Table], Table], tree: Any) -> Any:
+    return jax.tree.map(function, tree, is_leaf=lambda node: isinstance(node, Table))
 
 
 def union(*tables: Table) -> tuple[Axis, ...]:

@@ -28,10 +28,6 @@ Statistics = dict[str, Array]
 Collector = Callable[[Table], Statistics]
 
 
-def epsilon() -> float:
-    return float(np.finfo(float_type()).eps)
-
-
 class Term:
     """One site's share of the log joint: a table for the E-step, statistics for the M-step."""
 
@@ -84,15 +80,15 @@ class Term:
         """What a pass needs of the cells, computed once for all its blocks."""
         return cells
 
-    def weigh(self, coefficients: Cells, rows: "Rows", fast: bool) -> tuple[Table, Collector]:
+    def log_density(self, coefficients: Cells, rows: "Rows", fast: bool) -> tuple[Table, Collector]:
         """A block's log density, and the function from its responsibilities to statistics."""
         raise NotImplementedError
 
     def trusts_fast_form(self, cells: Cells) -> Any:
         return True
 
-    def settle(self, cells: Cells, statistics: Statistics) -> Statistics:
-        """A fast pass's statistics in the usual form."""
+    def about_means(self, cells: Cells, statistics: Statistics) -> Statistics:
+        """A fast pass's statistics in the usual form, which is about each cell's mean."""
         return statistics
 
     def expected(self, cells: Cells, anchor: Cells, statistics: Statistics) -> Array:
@@ -103,7 +99,7 @@ class Term:
         """About how much rounding error the term adds to the log-likelihood."""
         return jnp.zeros(())
 
-    def blur(self, statistics: Statistics) -> Array:
+    def density_error(self, statistics: Statistics) -> Array:
         """Rounding error that the slope shares, as in a Student's t with a vast `df`."""
         return jnp.zeros(())
 

@@ -2,15 +2,15 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxem.families.base import log_zero
+from jaxem.support.arrays import epsilon
+from jaxem.support.linalg import DIRECTIONS_AT_ONCE, gradient_and_hessian
 from jaxem.support.tables import Table, combine, contract, keep
-from jaxem.terms.base import Cells, Collector, I, J, Rows, Statistics, Term, epsilon
-
-DIRECTIONS_AT_ONCE = 32
+from jaxem.support.thresholds import SPIKE_SHARE, SPIKE_WIDTH
+from jaxem.terms.base import Cells, Collector, I, J, Rows, Statistics, Term
 
 
 class General(Term):
@@ -26,7 +26,7 @@ class General(Term):
         event = math.prod(self.site.value.shape[len(self.factor.dims) :]) if self.site.value else 1
         return self.elements * self.states * event * (1 + min(self._count, DIRECTIONS_AT_ONCE))
 
-    def weigh(self, coefficients: Cells, rows: Rows, fast: bool) -> tuple[Table, Collector]:
+    def log_density(self, coefficients: Cells, rows: Rows, fast: bool) -> tuple[Table, Collector]:
         x, present = rows.observed() if self.factor.x else (None, rows.mask)
         local = coefficients.get("local")
 
@@ -40,16 +40,10 @@ class General(Term):
         def collect(responsibility: Table) -> Statistics:
             if local is None:
                 return {}
-            slope = jax.grad(lambda u: (responsibility * rows.summed(log_density(u))).values.sum())
-            gradient, curve = jax.linearize(slope, local)
-            # Cells do not interact, so one direction serves them all at once.
-            basis = jnp.eye(self._count, dtype=local.dtype)
-            hessian = lax.map(
-                lambda e: curve(jnp.broadcast_to(e, local.shape)),
-                basis,
-                batch_size=DIRECTIONS_AT_ONCE,
+            gradient, hessian = gradient_and_hessian(
+                lambda u: (responsibility * rows.summed(log_density(u))).values.sum(), local
             )
-            statistics = {"gradient": gradient, "hessian": jnp.moveaxis(hessian, 0, -1)}
+            statistics = {"gradient": gradient, "hessian": hessian}
             assert self.factor.magnitude is not None
             size = rows.summed(keep(present, rows.table(self.factor.magnitude)))
             statistics["magnitude"] = contract(responsibility, size, ()).values
@@ -74,13 +68,15 @@ class General(Term):
         bend = (statistics["hessian"] * moved[..., None, :]).sum(-1)
         return (moved * (statistics["gradient"] + bend / 2)).sum()
 
-    def blur(self, statistics: Statistics) -> Array:
+    def density_error(self, statistics: Statistics) -> Array:
         return epsilon() * statistics.get("magnitude", jnp.zeros(()))
 
     def collapsed(self, cells: Cells, statistics: Statistics) -> Table | None:
         if not self._can_collapse:
             return None
-        return Table.of(statistics["spikes"] > 1e-3 * jnp.minimum(statistics["rows"], 1), self.axes)
+        return Table.of(
+            statistics["spikes"] > SPIKE_SHARE * jnp.minimum(statistics["rows"], 1), self.axes
+        )
 
     def counts(self, statistics: Statistics) -> Table | None:
         if not self._can_collapse:
@@ -90,6 +86,6 @@ class General(Term):
 
 def _spikes(x: Table, log_density: Table) -> Table:
     """1 where the density is so high that it must vary within the value's rounding error."""
-    step = x.map(lambda v: jnp.where(v == 0, epsilon() ** 2, 4096 * epsilon() * abs(v)))
+    step = x.map(lambda v: jnp.where(v == 0, epsilon() ** 2, SPIKE_WIDTH() * abs(v)))
     log_volume = step.map(jnp.log).reduce(jnp.sum, [I, J])
     return combine(lambda density, volume: (density + volume > 0) * 1.0, log_density, log_volume)

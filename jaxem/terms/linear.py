@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array
 
 from jaxem.families.base import Family
-from jaxem.support.arrays import float_type
+from jaxem.support.arrays import epsilon, float_type
 from jaxem.support.tables import Table, contract, keep, union
-from jaxem.terms.base import Cells, Collector, F, I, Rows, Statistics, Term, epsilon
+from jaxem.support.thresholds import CANCELLED
+from jaxem.terms.base import Cells, Collector, F, I, Rows, Statistics, Term
 
 
 class Linear(Term):
@@ -47,15 +48,13 @@ class Linear(Term):
             values, fixed = values + 0 * trials.on(axes), trials.on(axes)
         return keep(present, Table.of(self.family.statistics(values, fixed), (F, *axes)))
 
-    def weigh(self, coefficients: Cells, rows: Rows, fast: bool) -> tuple[Table, Collector]:
+    def log_density(self, coefficients: Cells, rows: Rows, fast: bool) -> tuple[Table, Collector]:
         x, present = rows.observed()
         # Any value in the support will do where the site is absent, to keep NaN from a slope.
         x = keep(present, x, 0.5) if self.site.continuous else x
-        return self.weigh_linearly(coefficients["natural"], rows, self.sufficient(rows, x, present))
+        return self.from_features(coefficients["natural"], rows, self.sufficient(rows, x, present))
 
-    def weigh_linearly(
-        self, natural: Array, rows: Rows, features: Table
-    ) -> tuple[Table, Collector]:
+    def from_features(self, natural: Array, rows: Rows, features: Table) -> tuple[Table, Collector]:
         def collect(responsibility: Table) -> Statistics:
             return {"sums": rows.collect(responsibility, features, f=self.features)}
 
@@ -73,7 +72,7 @@ class Linear(Term):
         natural, sums = self.family.natural(cells), statistics["sums"]
         rows = sums[..., self.family.rows_statistic]
         # A narrowing density shows as terms that cancel to the last digits, or that overflow.
-        cancels = epsilon() * abs(natural * sums).sum(-1) > epsilon() ** 0.25 * rows
+        cancels = epsilon() * abs(natural * sums).sum(-1) > CANCELLED() * rows
         overflows = abs(natural).max(-1) > float(np.finfo(float_type()).max) ** 0.25
         return Table.of((rows > 0) & (cancels | overflows), self.axes)
 

@@ -16,17 +16,13 @@ from jax import Array
 from jaxem.families import gaussian
 from jaxem.families.gaussian import diagonal
 from jaxem.program import graph
-from jaxem.support.arrays import float_type
+from jaxem.support.arrays import epsilon, float_type
 from jaxem.support.tables import Kind, Table, contract, keep, union
-from jaxem.terms.base import Cells, Collector, F, I, J, P, Q, Rows, Statistics, epsilon
+from jaxem.support.thresholds import MOST_CANCELLATION, SINGULAR, VARIANCE_FLOOR
+from jaxem.terms.base import Cells, Collector, F, I, J, P, Q, Rows, Statistics
 from jaxem.terms.linear import Linear
 
 _einsum = functools.partial(jnp.einsum, precision="highest")
-
-
-def _most_cancellation() -> float:
-    """In float64, the fast form may lose six of sixteen digits."""
-    return epsilon() ** -0.38
 
 
 def _outer(left: Array, right: Array) -> Array:
@@ -77,7 +73,7 @@ class Normal(Linear):
             return cells | {"covariance": gaussian.gram(gaussian.root(cells).mT)}
         return cells | gaussian.spread(cells)._asdict()
 
-    def weigh(self, coefficients: Cells, rows: Rows, fast: bool) -> tuple[Table, Collector]:
+    def log_density(self, coefficients: Cells, rows: Rows, fast: bool) -> tuple[Table, Collector]:
         x, present = rows.observed()
         event = (I,) * self.family.event_ndim
         if fast and self.has_fast_form:
@@ -88,9 +84,7 @@ class Normal(Linear):
             products = self.family.statistics(
                 centred.on((I, *axes)), present.on(axes) if present else 1
             )
-            return self.weigh_linearly(
-                coefficients["natural"], rows, Table.of(products, (F, *axes))
-            )
+            return self.from_features(coefficients["natural"], rows, Table.of(products, (F, *axes)))
         if self.factor.row is None:
             mean = rows.lift(coefficients["loc"], *event)
         else:
@@ -147,7 +141,7 @@ class Normal(Linear):
             moments["gram"] = rows.collect(weight * design, twin, i=size, j=size, p=count, q=count)
         return moments
 
-    def settle(self, cells: Cells, statistics: Statistics) -> Statistics:
+    def about_means(self, cells: Cells, statistics: Statistics) -> Statistics:
         if "sums" not in statistics:
             return statistics
         place = np.zeros((self.size + 1, self.size + 1), int)
@@ -162,7 +156,7 @@ class Normal(Linear):
         }
 
     def trusts_fast_form(self, cells: Cells) -> Any:
-        return not self.has_fast_form or (self._cancellation(cells) < _most_cancellation()).all()
+        return not self.has_fast_form or (self._cancellation(cells) < MOST_CANCELLATION()).all()
 
     def _cancellation(self, cells: Cells) -> Array:
         """By what factor the terms of the fast form exceed their sum."""
@@ -207,18 +201,12 @@ class Normal(Linear):
 
     def rounding(self, cells: Cells, statistics: Statistics) -> Array:
         spread = gaussian.spread(cells)
-        error = abs(spread.precision * statistics["scatter"]).sum((-2, -1)) + statistics[
-            "rows"
-        ] * abs(spread.log_peak)
+        rows = statistics["rows"]
+        error = abs(spread.precision * statistics["scatter"]).sum((-2, -1))
+        error += rows * abs(spread.log_peak)
         if self.factor.row is None:
-            return (
-                epsilon()
-                * (
-                    error
-                    + statistics["rows"]
-                    * jnp.minimum(self._cancellation(cells), _most_cancellation())
-                ).sum()
-            )
+            error += rows * jnp.minimum(self._cancellation(cells), MOST_CANCELLATION())
+            return epsilon() * error.sum()
         # A computed mean is rounded at the level of the data, which moves each residual.
         shift = jnp.sqrt(statistics["level"] * diagonal(statistics["scatter"])) * diagonal(
             spread.precision
@@ -233,9 +221,9 @@ class Normal(Linear):
         if not self._fits_spread:
             return None
         lower = gaussian.root(cells)
-        floor = 256 * jnp.nan_to_num(self.least_variance(cells, statistics))
+        floor = VARIANCE_FLOOR * jnp.nan_to_num(self.least_variance(cells, statistics))
         if self.size > 1:
-            floor += 512 * epsilon() * (lower**2).sum(-1)
+            floor += SINGULAR() * (lower**2).sum(-1)
         defined = jnp.isfinite(cells[self.spread_name]).all()
         flat = ~(diagonal(lower) ** 2 > floor).all(-1) & ~(statistics["rows"] <= 0)
         return Table.of(flat & defined, self.axes)

@@ -1,0 +1,202 @@
+"""A whole fit, from declared values to the winning run."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jaxem.mstep.coordinates import Params
+from jaxem.passes import queries
+from jaxem.passes.batches import Batches
+from jaxem.passes.blocks import shard
+from jaxem.passes.problem import Problem
+from jaxem.solve.climb import Run, Watch, begin, climb, resumed, space_for
+from jaxem.solve.information import at_optimum
+from jaxem.solve.point import Space
+from jaxem.solve.search import FAILED, SOUND, default_starts, grade, search
+from jaxem.solve.starts import interior, is_on_saddle
+from jaxem.solve.status import Status
+from jaxem.solve.stepping import Stepper
+from jaxem.solve.stopping import Settings
+from jaxem.solve.subsample import subsample
+from jaxem.support.arrays import under_transform
+from jaxem.support.compiling import compiled
+from jaxem.support.steering import on_host, repeat, select, take, xp
+from jaxem.support.thresholds import FINISHERS
+
+TRACK = 64
+"""How many steps of each start are kept for plotting."""
+
+
+class Options(NamedTuple):
+    num_starts: int | None
+    settings: Settings
+    mesh: Any
+
+
+class Start(NamedTuple):
+    given: Params
+    declared: Params
+
+
+class Starts(NamedTuple):
+    """What became of each start. On large data these are values on the subsample."""
+
+    history: Array
+    """The objective over each start's first steps, its last value repeated."""
+    objective: Array
+    sound: Any
+
+
+class Solution(NamedTuple):
+    params: Params
+    log_likelihood: Array
+    objective: Array
+    history: Array
+    num_steps: Any
+    num_passes: Any
+    starts: Starts
+    status: Any
+    last_trial: Params
+
+
+def unwatched(objective: Any, passes: int) -> None:
+    pass
+
+
+@np.errstate(all="ignore")  # a trial may be NaN or infinite, and is then rejected
+def _solve(
+    problem: Problem,
+    key: Array,
+    start: Start,
+    options: Options,
+    watch: Watch,
+    batches: Batches | None = None,
+) -> Solution:
+    settings, room, key = options.settings, options.settings.max_steps + 1, _words(key)
+    given, declared = (interior(problem, params) for params in start)
+
+    def on_all_data() -> Stepper:
+        if batches:
+            return Stepper(problem, batches=batches)
+        return Stepper(shard(problem.padded, options.mesh) if options.mesh else problem.padded)
+
+    count = options.num_starts
+    if count != 1:
+        sample = subsample(replace(batches.sample()) if batches else problem, key)
+        count = count or default_starts(sample)
+    if count == 1:
+        return _solution(_run(on_all_data(), given, settings, room, watch), room)
+
+    race = search(sample, key, given, declared, count, settings, watch)
+    ends = race.runs.state.point
+    starts = Starts(race.runs.history_of(TRACK), ends.objective, race.grades == SOUND)
+    if sample is problem:
+        winner = take(race.runs, race.order[0])
+        winner = resumed(winner._replace(history=winner.history_of(room)), settings)
+        stepper = on_all_data() if options.mesh else race.stepper
+        return _solution(climb(stepper, Space.of(problem), winner, settings, watch), room, starts)
+
+    # The subsample's leaders go to all the data in turn, until one does not fail there.
+    stepper, floor = on_all_data(), 1 / on_host(sample.sample_size)
+
+    def run_next(carry: tuple[Any, Any]) -> tuple[Run, Any]:
+        leader = race.order[carry[1]]
+        params = select(race.grades[leader] < FAILED, *take((ends.params, race.first), leader))
+        return _run(stepper, interior(problem, params, floor), settings, room, watch), carry[1] + 1
+
+    def has_failed(carry: tuple[Run, Any]) -> Any:
+        return (carry[1] < min(count, FINISHERS - 1)) & (grade(carry[0]) >= FAILED)
+
+    return _solution(repeat(has_failed, run_next, run_next((None, 0)))[0], room, starts)
+
+
+def _words(key: Array) -> Any:
+    return on_host(jax.random.key_data(key))
+
+
+def _run(
+    stepper: Stepper, params: Params, settings: Settings, room: int, watch: Watch = unwatched
+) -> Run:
+    space = space_for(stepper.problem, settings)
+    return climb(stepper, space, begin(space, params, room), settings, watch)
+
+
+def _solution(run: Run, room: int, starts: Starts | None = None) -> Solution:
+    state, point, history = run.state, run.state.point, run.history_of(room)
+    is_sound = state.status <= Status.OUT_OF_STEPS
+    return Solution(
+        params=point.params,
+        log_likelihood=point.log_likelihood,
+        objective=point.objective,
+        history=history,
+        num_steps=state.steps,
+        num_passes=state.passes,
+        starts=starts or Starts(history[None, :TRACK], point.objective[None], is_sound[None]),
+        status=state.status,
+        last_trial=state.trial.params,
+    )
+
+
+def solve(problem: Problem, key: Array, start: Start, options: Options, watch: Watch) -> Solution:
+    if under_transform():
+        return _solve_traced(problem, key, start, options)
+    return _solve(problem, key, start, options, watch)
+
+
+@compiled(3)
+def _solve_traced(problem: Problem, key: Array, start: Start, options: Options) -> Solution:
+    fixed, start = lax.stop_gradient((problem, start))
+    found = _solve(fixed, key, start, options, unwatched)
+    params, log_likelihood, objective = at_optimum(problem, found[:3], options.settings.tol)
+    return found._replace(params=params, log_likelihood=log_likelihood, objective=objective)
+
+
+def solve_batches(
+    batches: Batches, key: Array, start: Start, options: Options, watch: Watch
+) -> Solution:
+    return _solve(batches.bound.problem, key, start, options, watch, batches)
+
+
+@compiled(3)
+def solve_reweighted(
+    problem: Problem, start: Params, weights: Array, settings: Settings
+) -> Solution:
+    problem = queries.reweighted(problem, weights)
+    start = interior(problem, start, 1 / problem.sample_size)
+    return _solution(_run(Stepper(problem), start, settings, 1), 1)
+
+
+def standing(problem: Problem, params: Params) -> Solution:
+    """The solution that takes no step."""
+    log_likelihood, objective = queries.evaluate(problem.padded, params, under_transform())
+    history = xp.asarray(objective)[None]
+    return Solution(
+        params=params,
+        log_likelihood=log_likelihood,
+        objective=objective,
+        history=history,
+        num_steps=np.int32(0),
+        num_passes=np.int32(1),
+        starts=Starts(history[None], history, np.ones(1, bool)),
+        status=np.int32(Status.OUT_OF_STEPS),
+        last_trial=params,
+    )
+
+
+@np.errstate(all="ignore")
+def single_step(problem: Problem, params: Params) -> tuple[Params, Array]:
+    """One plain EM step, and minus the objective before it."""
+    stepper = Stepper(problem.padded)
+    if not problem.plan.groups.on_rows:
+        step = stepper(params, True)
+        return step.params, -step.objective
+    # A numerical step on the rows can overshoot, so it is checked and shortened.
+    run = _run(stepper, params, Settings(accelerate=False, max_steps=1, tol=0.0), 2)
+    return run.state.point.params, -run.history[0]
+
+
+def ended_on_saddle(problem: Problem, params: Params, key: Array) -> bool:
+    return bool(is_on_saddle(subsample(problem, _words(key)), params))

@@ -1,0 +1,86 @@
+"""When to stop.
+
+A run has converged when its distance to the optimum is within `tol` at two steps in a row. That
+distance is the gain that the acceleration predicts. The last step's gain would not do, since it can
+be tiny long before EM arrives.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxem.mstep.coordinates import Coordinates
+from jaxem.solve.point import Point
+from jaxem.solve.status import RUNNING, Status
+from jaxem.support import thresholds
+from jaxem.support.steering import select, xp
+
+
+class Settings(NamedTuple):
+    accelerate: Any
+    max_steps: Any
+    tol: Any
+
+
+class Verdict(NamedTuple):
+    """On the last trial."""
+
+    is_kept: Any
+    has_collapsed: Any
+    is_broken: Any
+    """Whether it is NaN, or the start is impossible."""
+
+
+def judge(old: Point, new: Point, is_first: Any, is_leap: Any) -> Verdict:
+    """A trial is kept if it is no worse, to within rounding. Only a plain step can collapse."""
+    slack = old.health.rounding + new.health.rounding
+    # A gain that the new density's own error could explain is no gain.
+    slack += (thresholds.DENSITY_MARGIN - 1) * old.health.density_error - new.health.density_error
+    is_finite, is_collapsed = new.is_finite, new.health.collapsed
+    is_sound = is_finite & ~is_collapsed & (new.objective >= old.objective - slack)
+    has_fallen = new.objective < old.objective - thresholds.COLLAPSE_FALL
+    has_collapsed = is_collapsed & ~is_first & ~is_leap & ~has_fallen
+    is_kept = is_first | is_sound | (has_collapsed & (new.objective >= old.objective))
+    return Verdict(is_kept, has_collapsed, ~is_finite & (is_first | (new.objective != -np.inf)))
+
+
+def distance(point: Point, slope: Any) -> Any:
+    """What is left to gain by a move with this slope along it; 0 if rounding would hide that."""
+    health, gain = point.health, abs(slope) / 2
+    hidden = thresholds.UNRESOLVED_GAIN() * health.rounding
+    return gain * ~(gain <= hidden + thresholds.DENSITY_MARGIN * health.density_error)
+
+
+def lift(point: Point, coordinates: Coordinates) -> Any:
+    """A move for probabilities that EM raises, but that are too small to show in the objective."""
+    low, high = coordinates.edges
+    side = xp.sign((high - point.x) - (point.x - low))
+    gap = xp.minimum(point.x - low, high - point.x)
+    is_growing = side * point.em_move > max(thresholds.GROWTH, thresholds.GROWTH_ROUNDING()) * gap
+    move = side * xp.maximum(thresholds.LIFT_FACTOR * gap, thresholds.LEAST_LIFT)
+    return xp.where(is_growing & (gap > 0) & (gap < thresholds.NEAR_EDGE), move, 0)
+
+
+def is_leaving_an_edge(old: Point, new: Point, coordinates: Coordinates) -> Any:
+    """Whether a tiny distance from an edge is growing. Its slope is as tiny, and grows with it."""
+    move = new.x - old.x
+    is_steeper = (old.gradient > 0) & (new.gradient > old.gradient * xp.exp(move / 2))
+    return (coordinates.logarithms & (move > thresholds.LEAVING_MOVE) & is_steeper).any(-1)
+
+
+def status(
+    point: Point, verdict: Verdict, distance: Any, is_stuck: Any, steps: Any, settings: Settings
+) -> Any:
+    """`distance` is the larger of the last two. A run `is_stuck` if even a plain step fails."""
+    has_arrived = (settings.tol > 0) & (distance <= settings.tol)
+    endings = {
+        Status.COLLAPSED: verdict.has_collapsed,
+        Status.NOT_FINITE: verdict.is_broken & (is_stuck | verdict.is_kept),
+        Status.CONVERGED: has_arrived & ~point.health.doubtful,
+        Status.STALLED: has_arrived | is_stuck,
+        Status.OUT_OF_STEPS: steps >= settings.max_steps,
+    }
+    first = np.int32(RUNNING)
+    for ending, holds in reversed(endings.items()):
+        first = select(holds, np.int32(ending), first)
+    return first

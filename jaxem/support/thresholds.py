@@ -1,0 +1,101 @@
+"""Every threshold of the engine that can change an answer, with its reason.
+
+Those that only change how long a job takes stand beside their code. `compare` keeps its own.
+"""
+
+from typing import NamedTuple
+
+from jaxem.support.arrays import epsilon
+
+
+class Epsilons(NamedTuple):
+    """A threshold that follows the precision in force. Call it for its value."""
+
+    times: float = 1.0
+    power: float = 1.0
+
+    def __call__(self) -> float:
+        return self.times * epsilon() ** self.power
+
+
+# Keeping a step
+ROUNDING_MARGIN = 8  # errors are estimated to first order, so allow this many times as much
+DENSITY_MARGIN = 4  # the same for a density's own error, which is nearer to a bound
+COLLAPSE_FALL = 1.0  # an EM step that loses more than this has lost its digits, not collapsed
+
+# Acceleration
+MEMORY = 10  # the steps that L-BFGS remembers; the customary number
+LOCAL_GAIN = 0.05  # per observation; a step that gains more says nothing of the local curvature
+STRETCH = 3  # how fast EM's step is lengthened while the objective curves upwards
+SHORTENING = 4  # by what factor a rejected trial, or a bracket around a kink, shrinks
+SHORTEST_LEAP = 0.1  # a leap that fails at less than this share of its length is given up
+LONGEST_LOG_MOVE = 3  # no move changes a gap more than 20-fold, as far as a quadratic holds
+
+# Stopping
+UNRESOLVED_GAIN = Epsilons(power=1 / 3)  # the share of the objective's error that slopes resolve
+NEAR_EDGE = 1e-2  # a coordinate this near its edge may hide a gain: a probability below 1e-4
+GROWTH = 1e-3  # it is growing if an EM step adds this share of it,
+GROWTH_ROUNDING = Epsilons(power=0.3)  # and more than rounding could
+LIFT_FACTOR, LEAST_LIFT = 3, 1e-4  # it is then moved by this multiple of itself, or this much
+MAX_LIFTS = 12  # more than it takes to lift a probability from the least lift to 1
+LEAVING_MOVE = 0.1  # a logarithm that rises by this much a step is still leaving its edge
+UNREACHED_GAIN, UNREACHED_MARGIN = 1e-6, 1e3  # a gain that Newton missed matters above these
+LOST_DIGITS = Epsilons(power=0.4)  # a density's error per observation that voids convergence
+
+# The search
+MOST_STARTS, FEWEST_STARTS = 32, 4  # by default; the fewest still try each style of seed
+SEARCH_WORK = 1.6e8  # numbers in one pass of all starts, about a sixth of a second
+RACE_STEPS = 10  # enough to tell the basins apart on the reference data
+FINISHERS = 5  # the sound starts that are run on, the first start among them
+FINISH_STEPS = 200  # a start that needs more is on a ridge, and is ranked where it stands
+SAME_VALUE = 1e-4  # starts that end this close reached the same optimum
+SEARCH_TOL = 1e-6  # well inside that
+SEEDING_STEPS, SEEDING_TOL = 100, 0.1  # numerical parameters need only roughly fit their seed
+SUBSAMPLE = 2048  # rows for the race, which place a component of 5% to a tenth of its spread
+ROWS_PER_PARAMETER = 10  # more rows for a larger model, by the usual rule of thumb
+WINDOW = 64  # consecutive steps taken from a long chain, and the fewest sequences taken
+BATCH_SAMPLE = 4096  # rows drawn from batches for the race
+CANDIDATES, LLOYD_STEPS = 4, 5  # for careful k-means: draws for each centre, and refinements
+MAX_WHITENED = 64  # wider features are not whitened, since their covariance is too noisy
+FLAT_FEATURE = Epsilons(1e4)  # a direction with less variance than this is rounding error
+SEED_LEAK = 0.002  # responsibility outside a seed, so that no small cluster starts collapsed
+JITTER = 0.01  # noise on numerical coordinates: enough to break a tie, too little to mislead
+ALIKE = 1e-9  # parameters are tested for a saddle only if two of their slices are this alike
+TWINS = Epsilons(64)  # components whose total densities are this alike are identical
+
+# Starting and given values
+NUDGE = 1e-6  # the probability given to an outcome that a start rules out, which EM cannot leave
+GAP = 1e-2  # how far any other start on an edge is moved from it
+GIVEN_ROUNDING = 1e-6  # by what share a given value may miss its constraint, as from float32
+SIMPLEX_SLACK = 1e-4  # the same for a sum of probabilities, which people type with few digits
+SYMMETRY_SLACK = 1e-5  # the same for the symmetry of a matrix, as in NumPyro
+LEAST_GAP = Epsilons(64)  # the least relative gap to a bound that rounding leaves open
+EDGE_MARGIN = Epsilons(8, 0.5)  # Newton starts this far inside an edge, where slopes vanish
+BELOW_CERTAIN = Epsilons(power=0.85)  # a probability stays this far from 1 if it can fail
+
+# Newton's method
+MAX_ITERATIONS = 200  # on statistics, where a few are the rule; the next M-step goes on from there
+NO_CURVATURE = Epsilons(64)  # curvature below this, beside a unit diagonal or the slope, is none
+OUTWARD_MOVE = 0.25  # a coordinate whose Newton move goes this far outwards may be running off
+NEGLIGIBLE_GAIN = Epsilons(power=1.5)  # per observation; at this gain the parameters have settled
+
+# Collapse
+VARIANCE_FLOOR = 256  # a variance within this factor of its rows' rounding error has collapsed
+SINGULAR = Epsilons(512)  # so has one with this share left, given the other columns
+SCATTER_ERROR = Epsilons(64)  # the relative error of a scatter, which is added to its diagonal
+CANCELLED = Epsilons(power=0.25)  # so has a density whose terms cancel to this error per row
+SPIKE_WIDTH = Epsilons(4096)  # or one that varies within this relative distance of a value,
+SPIKE_SHARE = 1e-3  # for this much responsibility
+
+# Fast forms of a pass
+MOST_CANCELLATION = Epsilons(power=-0.38)  # in float64, six of sixteen digits may be lost
+UNDERFLOW_POWER = 0.3  # of the least float; a product of three numbers above it cannot underflow
+PIECES_AGREE = Epsilons(power=0.75)  # how closely the pieces of a long chain must join
+SAME_IN_BATCHES = 1e-12  # relative; what the batches share may differ by rounding and no more
+
+# Errors and counts
+OFF_OPTIMUM = 1e-2  # the most that Newton may gain at an optimum: 0.14 standard errors
+NO_INFORMATION = Epsilons(power=0.7)  # an eigenvalue of the scaled information that is rounding
+NO_RANK = Epsilons(power=0.75)  # the same for the curvature of Q, which has less cancellation
+UNDETERMINED = Epsilons(power=0.25)  # a value that moves this much along such a direction is free
+BOUNDARY = 1e-6  # a probability this close to 0 or 1 has no standard error
