@@ -8,14 +8,20 @@ Parameters are dicts of arrays by name; `draws` has one more axis in front. All 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations, product
+from itertools import combinations, pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 Params = dict[str, np.ndarray]
-# A search that cannot narrow its candidates to this many gives up, and finds no symmetry.
-_MAX_CANDIDATES = 512
+
+_MAX_CANDIDATES = 512  # A search that cannot narrow them to this many finds no symmetry.
+_MAX_ALL_PAIRS = 8  # A longer axis is seldom a latent's, so only neighbours on it are swapped.
+_OBJECTIVE_RTOL = 1e-11  # A relabelling only reorders float64 sums, which changes them by less.
+_OBJECTIVE_ATOL = 1e-9  # The same allowance for an objective whose terms cancel to near 0.
+_MOVE_RTOL = 1e-13  # Two moves whose results differ only by rounding, as of 1 - p, are one.
+_MIN_IMPROVEMENT = 1e-12  # A relabelling must gain more than rounding, so that swapping ends.
+_ALIGNMENT_ROUNDS = 3  # Each measures distance by the spread left after the one before.
 
 
 class Move(NamedTuple):
@@ -64,8 +70,7 @@ def find_symmetries(objective: Callable[[Params], Any], point: Mapping[str, Any]
         return []
     symmetries = []
     for size in sorted({n for value in params.values() for n in value.shape if n > 1}):
-        # On a long axis, which is seldom a latent's, only neighbours are tried.
-        pairs = [(i, j) for i, j in combinations(range(size), 2) if size <= 8 or j == i + 1]
+        pairs = combinations(range(size), 2) if size <= _MAX_ALL_PAIRS else pairwise(range(size))
         classes: dict[tuple, np.ndarray] = {}
         for i, j in pairs:
             order = np.arange(size)
@@ -103,7 +108,7 @@ def _invariant_swaps(
                 objective(current | {n: move.apply(point[n], order) for n, move in moves.items()})
                 for moves in candidates
             ]
-            same = np.isclose(after, before, rtol=1e-11, atol=1e-9)
+            same = np.isclose(after, before, rtol=_OBJECTIVE_RTOL, atol=_OBJECTIVE_ATOL)
             candidates = [moves for moves, keep in zip(candidates, same, strict=True) if keep]
         if len(candidates) > _MAX_CANDIDATES:
             return []
@@ -139,7 +144,7 @@ def _possible_moves(
     moves, results = [Move()], [value]
     for mirror, subset in product(mirrors, subsets):
         moved = (move := Move(subset, mirror)).apply(value, order)
-        if not any(np.allclose(moved, seen, 1e-13, 0) for seen in results) and valid(moved):
+        if not any(np.allclose(moved, seen, _MOVE_RTOL, 0) for seen in results) and valid(moved):
             moves.append(move)
             results.append(moved)
     return moves
@@ -156,8 +161,7 @@ def align(
     sound = np.all([np.isfinite(x).all(tuple(range(1, x.ndim))) for x in aligned.values()], axis=0)
     if sound.any():
         stack = {name: value[sound] for name, value in aligned.items()}
-        # Each round measures distance by the spread left after the one before.
-        for symmetry in 3 * list(symmetries):
+        for symmetry in _ALIGNMENT_ROUNDS * list(symmetries):
             _align_once(stack, target, symmetry)
         for name, value in stack.items():
             aligned[name][sound] = value
@@ -188,7 +192,7 @@ def _align_once(draws: Params, target: Params, symmetry: Symmetry) -> None:
     def improve(rows: np.ndarray, order: np.ndarray) -> bool:
         before = {name: value[rows] for name, value in mine.items()}
         after = symmetry.permute(before, order)
-        better = distance(after) < distance(before) * (1 - 1e-12)
+        better = distance(after) < distance(before) * (1 - _MIN_IMPROVEMENT)
         for name, value in after.items():
             mine[name][rows[better]] = value[better]
         return bool(better.any())

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jaxem.checking.relabel import align
+from jaxem.compare import thresholds
 from jaxem.compare.density import Density
-from jaxem.compare.nuts import MAX_DIVERGENT, PRIORS, count_divergences, run_nuts
+from jaxem.compare.nuts import PRIORS, count_divergences, run_nuts
 from jaxem.compare.program import Program
 from jaxem.compare.record import Arrays, CannotCheck
 from jaxem.compare.report import Comparison, Row, Verdict, summarise
@@ -17,11 +18,6 @@ from jaxem.compare.surface import Peak
 from jaxem.compare.terrain import Terrain
 from jaxem.fit import Fit
 from jaxem.support.arrays import result
-
-MIN_GAIN = 1e-3  # A smaller rise of the objective moves no estimate by 5% of its standard error.
-MAX_R_HAT = 1.05
-MIN_EFFECTIVE_SIZE = 100
-MAX_DISTANCE = 4.0  # in posterior standard deviations
 
 _EARLY = "EM stopped early: gradient ascent from its answer"
 _SADDLE = "EM's answer is level, but a saddle or a plateau: gradient ascent from beside it"
@@ -98,11 +94,11 @@ class _Check:
         if not np.isfinite(self.objective):
             sites = "".join(f", at site '{name}'" for name in self.density.faulty_sites[:1])
             raise CannotCheck(f"NumPyro's density is {self.objective} at its parameters{sites}")
-        # Even a float64 fit may meet float32 constants, which round each density by about 1e-7.
         single = any(leaf.dtype.itemsize < 8 for leaf in leaves)
         size = abs(self.objective) + self.density.num_observations
-        self.rounding = size * (1e-5 if single else 2e-7)
-        self.min_gain = max(MIN_GAIN, size * (1e-5 if single else 1e-9))
+        self.rounding = size * (thresholds.FLOAT32_ERROR if single else thresholds.FLOAT64_ERROR)
+        resolved = self.rounding if single else size * thresholds.FLOAT64_GAIN
+        self.min_gain = max(thresholds.MIN_GAIN, resolved)
 
     def by_objective(self) -> Comparison | None:
         """The result, where the objective alone settles it."""
@@ -134,7 +130,7 @@ class _Check:
             draws = {name: np.concatenate(raw[name]) for name in self.params}
             draws = self._aligned(draws, terrain)
             # The sampler may have wandered to a higher hill.
-            some = [_draw(draws, i) for i in range(0, chains * samples, 4)]
+            some = [_draw(draws, i) for i in range(0, chains * samples, thresholds.THINNING)]
             starts.append(space.unconstrain(max(some, key=lambda p: float(self.evaluate(p)[0]))))
 
         peak, objection, set_aside = self._ascend(terrain, starts)
@@ -183,9 +179,10 @@ class _Check:
         surface, steps = terrain.surface, terrain.steps
         best, faults, set_aside = surface.climb(terrain.fitted, steps), [], 0
         if best.value > self.objective + self.min_gain:
-            is_level = surface.slope(terrain.fitted, steps) < 1e-3
+            is_level = surface.slope(terrain.fitted, steps) < thresholds.LEVEL_SLOPE
             faults.append((_SADDLE if is_level else _EARLY, best.value))
-        for starts, fault in (([terrain.near(0.3) for _ in range(3)], _SADDLE), (far, _POORER)):
+        near = [terrain.near(thresholds.NEAR_STEPS) for _ in range(thresholds.NUM_NEAR_STARTS)]
+        for starts, fault in ((near, _SADDLE), (far, _POORER)):
             peaks = [surface.climb(start, steps) for start in starts]
             for peak in sorted(peaks, key=lambda peak: -peak.value):
                 if peak.value <= max(best.value, self.objective) + self.min_gain:
@@ -220,13 +217,13 @@ def _sampler_verdict(rows: list[Row], divergences: int, num_draws: int) -> tuple
     slowest = min(moving, key=lambda row: row.effective_size)
     farthest = max(moving, key=lambda row: abs(row.em - row.mean) / row.sd)
     distance = abs(farthest.em - farthest.mean) / farthest.sd
-    if unmixed.r_hat > MAX_R_HAT:
+    if unmixed.r_hat > thresholds.MAX_R_HAT:
         doubt = f"its chains have not mixed (r-hat {unmixed.r_hat:.2f} for {unmixed.name})"
-    elif slowest.effective_size < MIN_EFFECTIVE_SIZE:
+    elif slowest.effective_size < thresholds.MIN_EFFECTIVE_SIZE:
         doubt = f"it has {slowest.effective_size:.0f} effective draws of {slowest.name}"
-    elif divergences > MAX_DIVERGENT * num_draws:
+    elif divergences > thresholds.MAX_DIVERGENT * num_draws:
         doubt = f"{divergences} of its {num_draws} transitions diverged"
-    elif distance > MAX_DISTANCE:
+    elif distance > thresholds.MAX_DISTANCE:
         return "cannot tell", (
             f"{passed}, but the posterior's mass lies elsewhere: {farthest.name} is "
             f"{distance:.1f} standard deviations from its mean."

@@ -8,13 +8,8 @@ from jaxem.compare.eliminate import Factor, sum_out
 from jaxem.compare.program import Program
 from jaxem.compare.reads import Reads, SeveralCells
 from jaxem.compare.record import Arrays, CannotCheck
-from jaxem.compare.sites import IMPOSSIBLE
 from jaxem.compare.tables import UNPINNED, Tables, find_sources
-
-MAX_ORDER = 4
-"""How many steps back a chain may look."""
-SAME = 1e-9
-"""Log densities this close, absolutely or relatively, differ only by rounding."""
+from jaxem.compare.thresholds import IMPOSSIBLE_TOTAL, MAX_ORDER, SAME
 
 
 class Density:
@@ -56,7 +51,7 @@ class Density:
             reads = {slot: self._reads.cells[slot][name] for slot in axes}
             factors.append(Factor(table, reads, tables.weights[name].ravel()))
         total = sum_out(factors, tables.slots)
-        return jnp.where(total < IMPOSSIBLE / 1e50, -jnp.inf, total)
+        return jnp.where(total < IMPOSSIBLE_TOTAL, -jnp.inf, total)
 
     def _require_unread(self, name: str, switched: np.ndarray, points: list[Arrays]) -> None:
         """Where another latent masks this one, the value that it is held at must not matter."""

@@ -7,15 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.infer import MCMC, NUTS
 
+from jaxem.compare import thresholds
 from jaxem.compare.terrain import Terrain
 
-MAX_DIVERGENT = 0.01
-PRIOR_WIDTH = 3.0
 PRIORS = {
     "own": "the program's own",
     "flat": "flat over its constraint",
     "normal": "normal when unconstrained, around the estimates pooled over labels, "
-    f"{PRIOR_WIDTH:g} times as wide as their spread and one observation's error",
+    f"{thresholds.PRIOR_WIDTH:g} times as wide as their spread and one observation's error",
 }
 
 
@@ -29,14 +28,14 @@ def run_nuts(
     def potential(x: jax.Array) -> jax.Array:
         free = origin + steps * x
         params, log_jacobian = space.with_jacobian(free)
-        distance = (free - terrain.centre) / (PRIOR_WIDTH * terrain.spread)
+        distance = (free - terrain.centre) / (thresholds.PRIOR_WIDTH * terrain.spread)
         return jnp.sum(space.is_normal * distance**2) / 2 - terrain.density(params) - log_jacobian
 
-    starts = np.array([(terrain.near(1.0) - origin) / steps for _ in range(num_chains)])
-    for acceptance in (0.9, 0.99):
+    starts = np.array([(terrain.near() - origin) / steps for _ in range(num_chains)])
+    for acceptance in thresholds.ACCEPTANCES:
         kernel = NUTS(
             potential_fn=potential,
-            dense_mass=space.size <= num_warmup // 20,
+            dense_mass=space.size <= num_warmup // thresholds.WARMUP_PER_COORDINATE,
             target_accept_prob=acceptance,
             forward_mode_differentiation=terrain.surface.forward_mode,
         )
@@ -50,7 +49,7 @@ def run_nuts(
             progress_bar=False,
         )
         mcmc.run(key, init_params=starts)
-        if count_divergences(mcmc) <= MAX_DIVERGENT * num_chains * num_samples:
+        if count_divergences(mcmc) <= thresholds.MAX_DIVERGENT * num_chains * num_samples:
             break
     return mcmc
 

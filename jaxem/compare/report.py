@@ -7,6 +7,8 @@ import numpy as np
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 from numpyro.infer import MCMC
 
+from jaxem.compare.thresholds import NO_SPREAD
+
 Verdict = Literal["agrees", "disagrees", "cannot tell"]
 
 
@@ -32,7 +34,7 @@ def summarise(params: dict, map_params: dict, chains: dict) -> list[Row]:
             if chains:
                 draws = chains[name][:, :, *index]
                 row = row._replace(mean=float(draws.mean()), sd=float(draws.std()))
-                if np.ptp(draws) > 1e-14 * abs(row.mean):  # else fixed by its constraint
+                if np.ptp(draws) > NO_SPREAD * abs(row.mean):
                     scaled = (draws - row.mean) / row.sd
                     r_hat, size = split_gelman_rubin(scaled), effective_sample_size(scaled)
                     # The estimate turns negative where draws alternate, which is no fault.

@@ -8,9 +8,7 @@ import jax.numpy as jnp
 from numpyro.primitives import Messenger, apply_stack
 
 from jaxem.compare.record import CannotCheck, Record
-
-MAX_OPENING_STEPS = 8
-"""How many steps a carry may take to reach its final form."""
+from jaxem.compare.thresholds import MAX_OPENING_STEPS
 
 StepFunction = Callable[[Any, Any], tuple[Any, Any, Record]]
 

@@ -13,9 +13,7 @@ from jax.scipy.special import gammaln, logsumexp, xlogy
 from numpyro.distributions import constraints
 
 from jaxem.compare.supports import unrounded
-
-# Stands for log 0 inside sums, where a true -inf would turn gradients into NaN.
-IMPOSSIBLE = -1e200
+from jaxem.compare.thresholds import IMPOSSIBLE
 
 
 def floored(log_prob: jax.Array) -> jax.Array:

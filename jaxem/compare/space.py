@@ -9,9 +9,8 @@ from numpyro.distributions import biject_to, constraints
 
 from jaxem.compare.record import Arrays, CannotCheck, Record
 from jaxem.compare.supports import elementary
+from jaxem.compare.thresholds import EDGE, INTERIOR, LONGEST_TURN, TIE_BREAK
 
-# Where a value on a boundary is put: far enough to change nothing, near enough to stay finite.
-EDGE = 30.0
 _BOUNDED = (
     constraints.interval,
     type(constraints.circular),
@@ -120,10 +119,8 @@ class Space:
         self.size = sum(sizes)
         self.is_normal = np.repeat(np.array(list(self.priors.values()), str), sizes) == "normal"
         self._angles = {name: x for name, x in self._maps.items() if isinstance(x, _Angles)}
-        # A longer step than a radian could come full circle.
-        self.longest_steps = np.repeat(
-            [1.0 if n in self._angles else np.inf for n in self._maps], sizes
-        )
+        longest = [LONGEST_TURN if name in self._angles else np.inf for name in self._maps]
+        self.longest_steps = np.repeat(longest, sizes)
         self._unconstrain = jax.jit(
             lambda params: [part.unconstrain(params[name]) for name, part in self._maps.items()]
         )
@@ -175,6 +172,6 @@ class Space:
     def nearby(self, params: Arrays, rng: np.random.Generator) -> Arrays:
         """A point with no ties or zeros, found without knowing the parameters' units."""
         free = self.unconstrain(params)
-        free = np.where(self.is_normal, free, free.clip(-3, 3))
+        free = np.where(self.is_normal, free, free.clip(-INTERIOR, INTERIOR))
         size = np.where(self.is_normal & (free != 0), np.minimum(abs(free), 1), 1)
-        return self.constrain(free + 0.1 * size * rng.normal(size=self.size))
+        return self.constrain(free + TIE_BREAK * size * rng.normal(size=self.size))

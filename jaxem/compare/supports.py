@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-FLOAT32_ROUNDING = 1e-5
-"""A value this near a support with no interior is taken to have been rounded off it."""
+from jaxem.compare.thresholds import FLOAT32_ROUNDING
 
 _SHAPING = (dist.Independent, dist.ExpandedDistribution, dist.MaskedDistribution)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxem.compare import thresholds
 from jaxem.compare.program import describe
 from jaxem.compare.record import CannotCheck
 
@@ -47,10 +48,12 @@ class Surface:
         value, gradient = self._evaluate(free)
         return float(value), np.asarray(gradient)
 
-    def reach(self, free: np.ndarray, index: int, change: float, halvings: int = 8) -> float:
+    def reach(
+        self, free: np.ndarray, index: int, change: float, halvings: int = thresholds.STEP_HALVINGS
+    ) -> float:
         """The shortest signed move of one coordinate that changes the value so much, or inf."""
         level, unit = self(free)[0], np.arange(len(free)) == index
-        low, high, found = -60.0, 60.0, np.inf
+        low, high, found = -thresholds.MAX_LOG2_MOVE, thresholds.MAX_LOG2_MOVE, np.inf
         for _ in range(halvings):
             middle = (low + high) / 2
             for move in (2**middle, -(2**middle)):
@@ -63,17 +66,17 @@ class Surface:
 
     def steps(self, free: np.ndarray) -> np.ndarray:
         """About one standard error in each coordinate, with the others held; 1 if it is idle."""
-        steps = np.abs([self.reach(free, index, 0.5) for index in range(len(free))])
+        steps = np.abs([self.reach(free, i, thresholds.STEP_CHANGE) for i in range(len(free))])
         return np.minimum(np.where(np.isfinite(steps), steps, 1.0), self._longest_steps)
 
     def inside(self, free: np.ndarray) -> np.ndarray:
         """Bring coordinates that have run off to a boundary back to where they matter."""
         level, moved = self(free)[0], free.copy()
-        for index in np.flatnonzero(abs(free) > 5).tolist():
-            move = self.reach(free, index, 0.5, halvings=20)
+        for index in np.flatnonzero(abs(free) > thresholds.RUN_OFF).tolist():
+            move = self.reach(free, index, thresholds.STEP_CHANGE, thresholds.FINE_HALVINGS)
             if np.isfinite(move) and move * free[index] < 0:
                 outward = free - move * (np.arange(len(free)) == index)
-                if not abs(self(outward)[0] - level) > 0.05:
+                if not abs(self(outward)[0] - level) > thresholds.FLAT_CHANGE:
                     moved[index] += move
         return moved if np.isfinite(self(moved)[0]) else free
 
@@ -96,8 +99,7 @@ class Surface:
                 best = Peak(value, free)
             return -value, -gradient * steps
 
-        options = {"maxiter": 1000, "maxfun": 2000, "maxcor": 30, "ftol": 1e-14, "gtol": 1e-6}
-        minimize(loss, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options)
+        minimize(loss, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=thresholds.LBFGS)
         return best
 
     def settle(self, peak: Peak) -> Peak | None:
@@ -105,18 +107,18 @@ class Surface:
 
         A component that collapses onto a few points raises the objective without end.
         """
-        for _ in range(2):
+        for _ in range(thresholds.SETTLING_ROUNDS):
             steps = self.steps(peak.free)
-            if self.slope(peak.free, steps) < 0.02:
+            if self.slope(peak.free, steps) < thresholds.SETTLED_SLOPE:
                 return peak
             peak = self.climb(peak.free, steps)
         return None
 
     def marginal_errors(self, free: np.ndarray, steps: np.ndarray, among: np.ndarray) -> np.ndarray:
         """Standard errors of the coordinates `among` when all of them vary, flat lines aside."""
-        moves = 1e-3 * np.diag(steps)[among]
-        rows = [(self(free - move)[1] - self(free + move)[1]) * steps / 2e-3 for move in moves]
+        moves, width = thresholds.DIFFERENCE * np.diag(steps)[among], 2 * thresholds.DIFFERENCE
+        rows = [(self(free - move)[1] - self(free + move)[1]) * steps / width for move in moves]
         information = np.nan_to_num(np.reshape(rows, (-1, len(free)))[:, among])
         values, vectors = np.linalg.eigh((information + information.T) / 2)
-        curved = values > 1e-6
+        curved = values > thresholds.MIN_CURVATURE
         return np.sqrt((vectors[:, curved] ** 2 / values[curved]).sum(1)) * steps[among]

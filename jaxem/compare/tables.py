@@ -15,9 +15,7 @@ from numpyro.ops.provenance import eval_provenance
 from jaxem.compare.eliminate import Slot
 from jaxem.compare.program import Program
 from jaxem.compare.record import Arrays, CannotCheck, is_gap_of_mask
-from jaxem.compare.sites import IMPOSSIBLE
-
-MAX_TABLE_ENTRIES = 2**26
+from jaxem.compare.thresholds import IMPOSSIBLE, MAX_TABLE_ENTRIES
 
 OUTSIDE = -1
 """The shift that moves a cell out of its support."""

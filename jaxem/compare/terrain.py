@@ -10,6 +10,7 @@ from jaxem.compare.density import Density
 from jaxem.compare.record import Arrays
 from jaxem.compare.space import Space
 from jaxem.compare.surface import Surface
+from jaxem.compare.thresholds import JOINT_ERRORS, MAX_RETREATS, POSTERIOR_STEPS
 
 
 class Terrain:
@@ -41,7 +42,7 @@ class Terrain:
         )
         self.origin = self.surface.inside(self.fitted)
         self.steps = self.surface.steps(self.origin)
-        self.symmetries = find_symmetries(within_space, space.constrain(self.near(1.0)))
+        self.symmetries = find_symmetries(within_space, space.constrain(self.near()))
         inner = space.constrain(self.origin)
         copies = [
             space.unconstrain(symmetry.permute(inner, np.roll(symmetry.labels, shift)))
@@ -51,9 +52,9 @@ class Terrain:
         self.centre = np.mean(copies, axis=0)
         self.spread = np.hypot(np.std(copies, axis=0), self._after_one_observation())
 
-    def near(self, num_steps: float) -> np.ndarray:
+    def near(self, num_steps: float = POSTERIOR_STEPS) -> np.ndarray:
         """A random point about so many steps from the origin, with a finite density."""
-        for size in num_steps * 0.5 ** np.arange(30):
+        for size in num_steps * 0.5 ** np.arange(MAX_RETREATS):
             free = self.origin + size * self.steps * self._rng.normal(size=self.space.size)
             if np.isfinite(self.surface(free)[0]):
                 return free
@@ -71,5 +72,5 @@ class Terrain:
         spread = np.minimum(self.steps * np.sqrt(count), np.abs(limits))
         # Correlated coefficients are far less certain together than one at a time.
         together = self.surface.marginal_errors(self.origin, self.steps, is_normal)
-        spread[is_normal] = np.maximum(spread[is_normal], 3 * together)
+        spread[is_normal] = np.maximum(spread[is_normal], JOINT_ERRORS * together)
         return spread
