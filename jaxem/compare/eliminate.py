@@ -24,9 +24,9 @@ class Slot:
     shape: tuple[int, ...]  # the site's
     cells: np.ndarray  # flat positions in the site
     weights: np.ndarray  # of every cell of the site
-    scan: int | None = None
-    period: int = 1
-    phase: int = 0
+    scan: int | None
+    period: int
+    phase: int
 
 
 @dataclass(frozen=True)

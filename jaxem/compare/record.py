@@ -31,10 +31,6 @@ class Record(NamedTuple):
     bounds: Arrays  # the ends of a prior's range, where its declared support may be wider
     declared: Arrays
 
-    @staticmethod
-    def empty() -> "Record":
-        return Record(*({} for _ in Record._fields))
-
 
 @dataclass
 class Findings:

@@ -1,6 +1,5 @@
 """The handler that gives each site its value, and records its log density."""
 
-from collections.abc import Iterator
 from itertools import count
 from types import SimpleNamespace
 from typing import Any
@@ -30,9 +29,8 @@ class Recorder(Messenger):
         super().__init__()
         self.findings, self.params, self.choices = findings, params, choices
         self.seed, self.step = seed, step
-        self.record = Record.empty()
-        self._scans: Iterator[int] = count()
-        self._keys: Iterator[int] = count()
+        self.record = Record(*({} for _ in Record._fields))
+        self._scans, self._keys = count(), count()
 
     def process_message(self, msg: dict) -> None:
         msg["stop"] = True
@@ -73,10 +71,10 @@ class Recorder(Messenger):
             self._parameter(msg, base.support)
             if (bounds := transformed_bounds(base)) is not None:
                 self.record.bounds[name] = bounds
-            log_prob = site_log_prob(fn, msg["value"], False, has_gaps=False)
+            log_prob = site_log_prob(fn, msg["value"])
         elif (support := finite_support(base)) is not None:
             msg["value"] = self._choose(name, support, shape, observed=False)
-            log_prob = site_log_prob(fn, msg["value"], False, has_gaps=False)
+            log_prob = site_log_prob(fn, msg["value"])
             self.record.absent[name] = jnp.broadcast_to(~present, log_prob.shape)
         elif is_gap_of_mask(name):
             # A site that uses it turns NaN, and is reported.
@@ -103,7 +101,7 @@ class Recorder(Messenger):
             label = jnp.where(missing, self._choose(name, support, shape, observed=True), value)
             msg["value"] = label.astype(dtype)
             if name in self.choices:
-                log_prob = site_log_prob(fn, label, False, has_gaps=False)
+                log_prob = site_log_prob(fn, label)
                 self.record.absent[name] = jnp.broadcast_to(~(missing & present), log_prob.shape)
                 return log_prob
         return site_log_prob(fn, value, missing, has_gaps=name in self.findings.with_gaps)

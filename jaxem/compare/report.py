@@ -24,13 +24,16 @@ class Row(NamedTuple):
     effective_size: float = np.nan
 
 
+def entry_name(name: str, index: tuple[int, ...]) -> str:
+    return f"{name}[{','.join(map(str, index))}]" if index else name
+
+
 def summarise(params: dict, map_params: dict, chains: dict) -> list[Row]:
     """A row for each entry. `chains` holds draws shaped (chain, draw, ...), or nothing."""
     rows = []
     for name, value in params.items():
         for index in np.ndindex(value.shape):
-            label = f"{name}[{','.join(map(str, index))}]" if index else name
-            row = Row(label, float(value[index]), float(map_params[name][index]))
+            row = Row(entry_name(name, index), float(value[index]), float(map_params[name][index]))
             if chains:
                 draws = chains[name][:, :, *index]
                 row = row._replace(mean=float(draws.mean()), sd=float(draws.std()))

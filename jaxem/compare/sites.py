@@ -30,7 +30,7 @@ def unwrap(fn: Any) -> tuple[Any, jax.Array]:
     return fn, present
 
 
-def site_log_prob(fn: Any, value: Any, missing: Any, *, has_gaps: bool) -> jax.Array:
+def site_log_prob(fn: Any, value: Any, missing: Any = False, has_gaps: bool = False) -> jax.Array:
     """The log density of the entries of `value` that are neither `missing` nor masked.
 
     `has_gaps` says that the data hold a NaN; only then is a covariance factorised row by row.
@@ -42,7 +42,7 @@ def site_log_prob(fn: Any, value: Any, missing: Any, *, has_gaps: bool) -> jax.A
         return jnp.broadcast_to(jnp.where(present, fn.log_factor, 0.0), shape)
     value, missing = jnp.broadcast_arrays(value, missing | jnp.expand_dims(~present, event))
     if type(fn) is dist.Independent:
-        entries = site_log_prob(fn.base_dist, value, missing, has_gaps=has_gaps)
+        entries = site_log_prob(fn.base_dist, value, missing, has_gaps)
         log_prob = entries.sum(tuple(range(-fn.reinterpreted_batch_ndims, 0)))
     elif type(fn) in (dist.MixtureSameFamily, dist.MixtureGeneral):
         log_prob = _mixture(fn, value, missing, has_gaps)
@@ -96,11 +96,9 @@ def _interval(fn: Any, value: jax.Array, missing: jax.Array) -> jax.Array:
 def _mixture(fn: Any, value: jax.Array, missing: jax.Array, has_gaps: bool) -> jax.Array:
     if type(fn) is dist.MixtureSameFamily:
         value, missing = (jnp.expand_dims(x, fn.mixture_dim) for x in (value, missing))
-        parts = site_log_prob(fn.component_distribution, value, missing, has_gaps=has_gaps)
+        parts = site_log_prob(fn.component_distribution, value, missing, has_gaps)
     else:
-        each = [
-            site_log_prob(d, value, missing, has_gaps=has_gaps) for d in fn.component_distributions
-        ]
+        each = [site_log_prob(d, value, missing, has_gaps) for d in fn.component_distributions]
         parts = jnp.stack(jnp.broadcast_arrays(*each), -1)
     log_weights = jax.nn.log_softmax(floored(jnp.asarray(fn.mixing_distribution.logits, float)))
     return logsumexp(log_weights + floored(parts), -1)

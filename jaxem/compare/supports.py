@@ -57,7 +57,8 @@ def transformed_bounds(fn: Any) -> tuple[jax.Array, jax.Array] | None:
 
     NumPyro declares `1 + HalfNormal` real, although it has no density below 1.
     """
-    fn = _unshaped(fn)
+    while type(fn) in _SHAPING:
+        fn = fn.base_dist
     if type(fn) is not dist.TransformedDistribution:
         return None
     support = elementary(fn.base_dist.support)
@@ -70,9 +71,3 @@ def transformed_bounds(fn: Any) -> tuple[jax.Array, jax.Array] | None:
     for transform in fn.transforms:
         ends = transform(ends[0]), transform(ends[1])
     return jnp.minimum(*ends), jnp.maximum(*ends)
-
-
-def _unshaped(fn: Any) -> Any:
-    while type(fn) in _SHAPING:
-        fn = fn.base_dist
-    return fn

@@ -96,10 +96,8 @@ class Tables:
             raise CannotCheck(
                 f"the mask or scale of the latent '{name}' has more entries than it has"
             )
-        cells, weights = np.arange(weights.size).reshape(latent.shape), weights.ravel()
-        if latent.scan is None:
-            return [Slot(name, latent.size, latent.shape, cells.ravel(), weights)]
-        period = min(periods[latent.scan], len(cells))
+        cells, weights = np.arange(weights.size).reshape(latent.shape or 1), weights.ravel()
+        period = 1 if latent.scan is None else min(periods[latent.scan], len(cells))
         turns = [cells[phase::period].ravel() for phase in range(period)]
         return [
             Slot(name, latent.size, latent.shape, own, weights, latent.scan, period, phase)

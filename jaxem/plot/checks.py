@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 
 from jaxem.checking.selection import Selection
 from jaxem.compare import Comparison
+from jaxem.compare.report import entry_name
 from jaxem.plot.style import MUTED, axes, finish, legend_above, name_rows
 
 
@@ -60,7 +61,4 @@ def _entries(name: str, draws: Any) -> dict[str, np.ndarray]:
     """The draws of each entry, named as in the table, where a pytree is one vector."""
     if not hasattr(draws, "shape"):
         draws = np.hstack([np.reshape(x, (len(x), -1)) for x in jax.tree.leaves(draws)])
-    return {
-        f"{name}[{','.join(map(str, index))}]" if index else name: np.asarray(draws)[:, *index]
-        for index in np.ndindex(draws.shape[1:])
-    }
+    return {entry_name(name, i): np.asarray(draws)[:, *i] for i in np.ndindex(draws.shape[1:])}
