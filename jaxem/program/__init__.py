@@ -59,8 +59,8 @@ def _describe(program: Program, gappy: frozenset[str], settled: Settled) -> Desc
     read = {member: exposed(group, member) for group in groups for member in group.members}
 
     def factor(member: Placed, group: Group) -> Factor:
-        extras = {"poison": poison(member.site, parameters), "exposed": read[member]}
-        return with_safe_covariates(factor_of(member, group, member.site.name in gappy, extras))
+        gaps, nan = member.site.name in gappy, poison(member.site, parameters)
+        return with_safe_covariates(factor_of(member, group, gaps, nan, read[member]))
 
     def with_poison(prior: Site) -> Site:
         nan = poison(prior, parameters)

@@ -2,9 +2,7 @@
 what multiplies it."""
 
 from collections.abc import Iterator
-from typing import Literal
-
-import jax.numpy as jnp
+from typing import Any, Literal
 
 from jaxem.program import graph
 from jaxem.program.alignment import Place, operand_places, sources, whole
@@ -78,11 +76,11 @@ def _is_by_data(lookup: Lookup, place: Place | None) -> bool:
     return place is not None and any(not n.reads for n, _ in sources(lookup.indices, place))
 
 
-def without_slope(roots: list[Node]) -> list[Node]:
+def without_slope(roots: Any) -> list[Node]:
     """The parameters that reach these nodes only through comparisons or rounding."""
 
     def is_flat(node: Node) -> bool:
-        return node.op in _FLAT or not jnp.issubdtype(node.dtype, jnp.inexact)
+        return node.op in _FLAT or not graph.is_real(node)
 
     sloped = set(graph.walk(roots, lambda node: is_flat(node) or not node.upstream))
     return [parameter for parameter in graph.variables(roots, "param") if parameter not in sloped]
@@ -99,8 +97,7 @@ def multipliers(roots: list[Node], own: Node) -> Iterator[tuple[Node, bool]]:
         inner = {forms[operand] for operand in node.inputs if operand in forms}
         if not inner:
             continue
-        is_product = node.op in _PRODUCTS
-        if is_product and (inner != {"link"} or node.op == "pow"):
+        if node.op in _PRODUCTS and (inner != {"link"} or node.op == "pow"):
             for other in graph.variables([n for n in node.inputs if n not in forms], "param"):
                 yield other, inner == {"affine"}
         is_linear = node.op in graph.MOVES | graph.SUMS | {"convert_element_type"}

@@ -127,12 +127,11 @@ def is_gated(site: Site) -> bool:
     return any(mask.reads for mask in site.masks) or bool(support and support.reads)
 
 
-def _whole(site: Site) -> dict[str, Any]:
-    """The parts of a site on all rows."""
-    parts = {"mask": all_of(site.masks), "trials": site.trials, "base": None, "x": site.value}
+def _value_and_base(site: Site) -> tuple[Node | None, Node | None]:
+    """A factor's `x` and `base`, on all rows."""
     family = site.family
     if family is None:
-        return parts | {"log_prob": site.log_prob}
+        return site.value, None
     gated = is_gated(site) and (site.role != "latent" or family.has_trials)
     event = tuple(range(-family.event_ndim, 0))
 
@@ -147,8 +146,7 @@ def _whole(site: Site) -> dict[str, Any]:
         return family.transform(x) if family.transform else x, base
 
     x, base = derive(split, site.value, site.trials, support_of(site) if gated else None)
-    x = x if gated or family.transform else site.value
-    return parts | {"x": x, "base": base, "arguments": site.arguments}
+    return (x if gated or family.transform else site.value), base
 
 
 def _varies(node: Node, dims: Dims) -> bool:
@@ -162,45 +160,42 @@ def _slice(parts: Any, dims: Dims, sliced: list[Axis]) -> Any:
     return parts
 
 
-def factor_of(placed: Placed, group: Group, gaps: bool, extras: dict[str, Node | None]) -> Factor:
-    """`extras` are its `poison` and `exposed`, on all rows."""
+def factor_of(
+    placed: Placed, group: Group, gaps: bool, poison: Node | None, exposed: Node | None
+) -> Factor:
+    """`poison` and `exposed` are given on all rows."""
     site, dims = placed.site, placed.dims
     if graph.variables((site.masks, site.scale), "param") or (site.scale and site.scale.reads):
         raise ModelError(f"Site {site.name!r} has a mask or weight that is fitted. Make it data.")
-    whole, missing = _whole(site) | extras, missing_in(site)
-    if whole["poison"] and missing and _varies(whole["poison"], dims):
-        whole["poison"] = derive(lambda nan, gap: jnp.where(gap, 0, nan), whole["poison"], missing)
+    (x, base), mask, missing = _value_and_base(site), all_of(site.masks), missing_in(site)
+    if poison and missing and _varies(poison, dims):
+        poison = derive(lambda nan, gap: jnp.where(gap, 0, nan), poison, missing)
+    whole = {"x": x, "trials": site.trials, "mask": mask, "base": base}
+    whole |= {"poison": poison, "exposed": exposed}
+
+    def cut_along(axes: list[Axis]) -> Factor:
+        parts, sliced = _slice(whole, dims, axes), tuple(sorted(axes))
+        factor = Factor(placed=placed, kind="rows", sliced=sliced, cells={}, gaps=gaps, **parts)
+        return _with_density(factor, group, axes)
+
     named = [axis for axis in dims if axis]
     usual = [axis for axis in named if axis.kind >= Kind.TIME]
+    factor = cut_along(usual)
+    if factor.kind == "statistics" or usual == named or not site.family:
+        return factor
     # An index that varies within a row, such as the rater of each slot, can be a key as well.
-    options = [_build(placed, group, _slice(whole, dims, usual), usual, gaps)]
-    if options[0].kind != "statistics" and usual != named and site.family:
-        options.append(_build(placed, group, _slice(whole, dims, named), named, gaps))
-    return next((each for each in options if each.kind == "statistics"), options[0])
+    finer = cut_along(named)
+    return finer if finer.kind == "statistics" else factor
 
 
-def _build(
-    placed: Placed, group: Group, parts: dict[str, Any], sliced: list[Axis], gaps: bool
-) -> Factor:
-    family, x, trials = placed.site.family, parts["x"], parts["trials"]
-    factor = Factor(
-        placed=placed,
-        kind="rows",
-        sliced=tuple(sorted(sliced)),
-        x=x,
-        trials=trials,
-        mask=parts["mask"],
-        base=parts["base"],
-        cells={},
-        gaps=gaps,
-        poison=parts["poison"],
-        exposed=parts["exposed"],
-    )
+def _with_density(factor: Factor, group: Group, sliced: list[Axis]) -> Factor:
+    site, x, trials = factor.site, factor.x, factor.trials
+    family = site.family
     limit = max(4096, math.prod(group.sizes[axis] for axis in sliced))
     if family is None:
-        return _by_row(factor, parts["log_prob"], limit)
-    arguments = parts["arguments"]
-    if not graph.variables((x, trials, parts["base"]), "param"):
+        return _by_row(factor, _slice(site.log_prob, factor.dims, sliced), limit)
+    arguments = _slice(site.arguments, factor.dims, sliced)
+    if not graph.variables((x, trials, factor.base), "param"):
         keys = _keys(arguments, limit, flags=True)
         if set(graph.variables(arguments, "row")) <= set(keys):
             return replace(factor, kind="statistics", cells=arguments, keys=keys)
@@ -210,9 +205,9 @@ def _build(
                 return regression
 
     def log_kernel(arguments: Any, x: Any, trials: Any) -> Any:
-        if gaps:
+        if factor.gaps:
             return gaussian.log_kernel_with_gaps(arguments, x)
-        stand_in = 1 if placed.site.continuous else 0
+        stand_in = 1 if site.continuous else 0
         x = jnp.where(jnp.isnan(x), stand_in, x).astype(float_type())
         return family.log_kernel(arguments, x, trials)
 

@@ -163,6 +163,11 @@ def constants(tree: Any) -> list[Node]:
     return [each for each in walk(tree) if each.op == "constant"]
 
 
+def is_real(array: Any) -> bool:
+    """Whether a node or an array has a type that can be differentiated."""
+    return bool(jnp.issubdtype(array.dtype, jnp.inexact))
+
+
 def bare(array: Node) -> Node:
     """The array that this one only repeats or reshapes."""
     while array.op in ("broadcast_in_dim", "reshape", "squeeze"):

@@ -39,18 +39,17 @@ def reach(
     }
 
     def follow(start: Array, values: list[Array]) -> Array:
-        start = (
-            jnp.reshape(start, start.shape or (1,) * len(source.shape)) if via is None else start
-        )
+        if via is None:
+            marked = {source: jnp.reshape(start, start.shape or (1,) * len(source.shape))}
+        else:
+            marked = {source: _from_operand(source, via, start)}
         known = dict(zip(switches, values, strict=True))
-        marked = {source: start if via is None else _from_operand(source, via, start)}
         for node in list(below)[1:]:
             marked[node] = _mark(node, [marked.get(each) for each in node.inputs], known.get(node))
         reached = jnp.zeros((1,) * len(site.shape), start.dtype)
         for root in (root for root in roots if root in marked):
-            reached = jnp.maximum(
-                reached, marked[root].max(tuple(range(len(site.shape), len(root.shape))))
-            )
+            event = tuple(range(len(site.shape), len(root.shape)))
+            reached = jnp.maximum(reached, marked[root].max(event))
         return reached
 
     return derive(follow, marks, list(switches.values()))

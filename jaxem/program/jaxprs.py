@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend import core
 
 from jaxem.program import graph
-from jaxem.program.graph import Node
+from jaxem.program.graph import Node, is_real
 from jaxem.program.nested import Body, Custom, Scan, Solve, While
 from jaxem.support import linalg
 from jaxem.support.errors import ModelError
@@ -66,10 +66,6 @@ def _examples(nodes: Any) -> Any:
     return jax.tree.map(lambda node: jax.ShapeDtypeStruct(node.shape, node.dtype), nodes)
 
 
-def _is_real(node: Any) -> bool:
-    return bool(jnp.issubdtype(node.dtype, jnp.inexact))
-
-
 def _bind(primitive: core.Primitive, *operands: Any, nth: int, **settings: Any) -> Any:
     results = primitive.bind(*operands, **primitive.get_bind_params(settings))
     return results[nth] if primitive.multiple_results else results
@@ -101,11 +97,9 @@ class _Reader:
             if not isinstance(atom, core.Literal):
                 return nodes[atom]
             kind: Any = atom.aval
-            return (
-                self.lift(atom.val)
-                if kind.shape
-                else graph.literal(np.asarray(atom.val, kind.dtype))
-            )
+            if kind.shape:
+                return self.lift(atom.val)
+            return graph.literal(np.asarray(atom.val, kind.dtype))
 
         for equation in _needed(jaxpr):
             operands = [read(atom) for atom in equation.invars]
@@ -164,10 +158,8 @@ class _Reader:
             # A guard would hide a closed form, and what only copies and adds needs none.
             inner = graph.walk(self.body(branches[number]).results)
             safe = graph.MOVES | graph.SUMS | {"argument"}
-            plain = all(n.op in safe or not (_is_real(n) and n.reads) for n in inner)
-            guarded = [
-                derive(guard, index, n) if _is_real(n) and not plain else n for n in operands
-            ]
+            plain = all(n.op in safe or not (is_real(n) and n.reads) for n in inner)
+            guarded = [derive(guard, index, n) if is_real(n) and not plain else n for n in operands]
             return self.results(branches[number], guarded)
 
         cases = zip(*map(branch, range(len(branches))), strict=True)
@@ -184,7 +176,7 @@ class _Reader:
             )
 
         def output(nth: int, result: Node) -> Node:
-            if not _is_real(result):
+            if not is_real(result):
                 return self.results(function, operands)[nth]
             slope = functools.partial(_slope, equation, nth)
             closed = jax.make_jaxpr(slope)(*_examples(operands * 2))
@@ -210,7 +202,7 @@ class _Reader:
             stepped = [a for a in others if a in series]
             arguments = [*kept, *stepped, *(a for a in others if a not in series)]
             results = [carries[a] for a in kept] + ([] if is_carry else [wanted])
-            body = whole.taking(arguments, results)
+            body = Body.of(arguments, results)
             scan = Scan((body,), len(kept), len(stepped), settings["length"], settings["reverse"])
             return scan.node(like, [given[a] for a in arguments])
 
@@ -226,7 +218,7 @@ class _Reader:
 
         def output(slot: Node) -> Node:
             kept, others = _feeding([slot, condition], carries)
-            body = whole.taking(kept + others, [carries[a] for a in kept] + [condition])
+            body = Body.of(kept + others, [carries[a] for a in kept] + [condition])
             return While((body,)).node(slot, [given[a] for a in kept + others])
 
         return list(map(output, state))
@@ -238,7 +230,7 @@ class _Reader:
             for closed, start, stop in zip(settings["jaxprs"], ends, ends[1:], strict=False)
         )
         used = [slot for body in (multiply, *solvers) for slot in body.arguments[:-1]] + slots[-1:]
-        bodies = tuple(body.taking(used, body.results) for body in (multiply, *solvers))
+        bodies = tuple(Body.of(used, body.results) for body in (multiply, *solvers))
         return Solve(bodies).node(operands[-1], [operands[slots.index(slot)] for slot in used])
 
 
@@ -263,7 +255,7 @@ def _closed_over(equation: Any) -> int:
 def _slope(equation: Any, nth: int, *arguments: Any) -> Any:
     """The tangent of one result of a call with its own rule, from operands and their tangents."""
     values, tangents = arguments[: len(arguments) // 2], arguments[len(arguments) // 2 :]
-    real = [i for i, v in enumerate(values) if i >= _closed_over(equation) and _is_real(v)]
+    real = [i for i, v in enumerate(values) if i >= _closed_over(equation) and is_real(v)]
 
     def call(*varied: Any) -> Any:
         operands = dict(enumerate(values)) | dict(zip(real, varied, strict=True))

@@ -4,11 +4,10 @@ A site's density is later tabulated by setting a whole latent array to one value
 is exact only if each element of the site reads one element of the latent, which is proved here.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from scipy.cluster.hierarchy import DisjointSet
 
@@ -65,7 +64,7 @@ class Group:
 
 
 def _everything(site: Site) -> list[Node]:
-    return jax.tree.leaves((site.density, site.value))
+    return graph.leaves((site.density, site.value))
 
 
 def _wide(shape: tuple[int, ...]) -> list[int]:
@@ -81,11 +80,8 @@ def _alias_long_format(sites: list[Site]) -> list[Site]:
         latent, index = node.inputs
         picks = list(node.settings["dimension_numbers"].start_index_map)
         one_each = picks == _wide(latent.shape) and len(picks) == 1 and node.size == index.size
-        if (
-            one_each
-            and len(_wide(node.shape)) == 1
-            and not (latent.settings["scan"] or fills(node))
-        ):
+        is_plain = not (latent.settings["scan"] or fills(node))
+        if one_each and len(_wide(node.shape)) == 1 and is_plain:
             if clips(node):
                 index = derive(lambda i, last=latent.size - 1: jnp.clip(i, 0, last), index)
             aliases[node] = graph.alter(latent, (), node.shape, index=index)
@@ -124,10 +120,8 @@ class _Naming:
         exempt = set()
         for latent in graph.variables(_everything(site), "latent"):
             step = latent.settings["step"]
-            if step in ("rest", "previous") and (site.step, site.scan) != (
-                "rest",
-                latent.settings["scan"],
-            ):
+            is_inside = site.step == "rest" and site.scan == latent.settings["scan"]
+            if step in ("rest", "previous") and not is_inside:
                 raise ModelError(
                     f"Site {site.name!r} reads {latent.name!r} from outside its `scan`. "
                     "Sample it inside the step that it belongs to."
@@ -204,9 +198,6 @@ def lay_out(sites: list[Site]) -> list[Group]:
     time = {a for a in size if any(m[0] == "time" for m in naming.same.subset(a))}
     children = {a for a in size if naming.parent(a)}
 
-    def top(members: Iterable[int]) -> set[Any]:
-        return set.intersection(*(plates[i] for i in members)) - time
-
     linked = DisjointSet(range(len(sites)))
     for i, read in enumerate(latents):
         for latent in read:
@@ -214,7 +205,7 @@ def lay_out(sites: list[Site]) -> list[Group]:
                 linked.merge(i, naming.owners.get(latent_axis(latent, step), i))
     rows: dict[int, Any] = {}
     for members in sorted(linked.subsets(), key=lambda each: (not latents[min(each)], min(each))):
-        candidates = top(members) - children
+        candidates = set.intersection(*(plates[i] for i in members)) - time - children
         fitted = {dims[i][d] for i in members for d in _along_parameters(sites[i])}
         taken = set(rows.values())
         ranked = [a for a in size if a in candidates]
@@ -243,13 +234,8 @@ def lay_out(sites: list[Site]) -> list[Group]:
         }
         sizes = {axis[a]: size[a] for a in used}
         sizes |= {latent_axis(z): z.settings["size"] for each in placed for z in each.latents}
-        group = Group(
-            placed,
-            axis.get(root),
-            frozenset(),
-            tuple(sorted(links, key=lambda link: link.child)),
-            sizes,
-        )
+        by_child = tuple(sorted(links, key=lambda link: link.child))
+        group = Group(placed, axis.get(root), frozenset(), by_child, sizes)
         groups.append(replace(group, units=_units(group)))
     return groups
 
@@ -295,9 +281,8 @@ def hold_units(groups: list[Group]) -> list[bool]:
 def _units(group: Group) -> frozenset[Axis]:
     """The axes whose elements are independent and that weights may vary along."""
     shared = frozenset.intersection(*(member.plates for member in group.members))
-    shared = frozenset(a for a in shared if a.kind != Kind.TIME) - {
-        link.child for link in group.links
-    }
+    children = {link.child for link in group.links}
+    shared = frozenset(a for a in shared if a.kind != Kind.TIME and a not in children)
     top = top_member(group)
     if any(member.latents for member in group.members):
         return shared

@@ -68,8 +68,6 @@ _ARITHMETIC: dict[str, Any] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "max": max,
-}
-_ARITHMETIC |= {
     "min": min,
     "lt": operator.lt,
     "neg": operator.neg,

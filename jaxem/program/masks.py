@@ -13,8 +13,8 @@ from jaxem.program.graph import Node
 from jaxem.program.influence import at_any_value, reach
 from jaxem.program.jaxprs import derive
 from jaxem.program.layout import Group, Placed, latent_axis
+from jaxem.program.units import link_indices, owners, table_of
 from jaxem.support.errors import ModelError
-from jaxem.support.tables import Table
 
 
 def _readers(group: Group, owner: Placed) -> Iterator[tuple[Placed, Node]]:
@@ -38,10 +38,9 @@ def _onto(group: Group, owner: Placed, reader: Placed, latent: Node, marks: Node
     target = next(rest) if is_next else owner
 
     def move(marks: Any, indices: list[Any]) -> Any:
-        table = Table.of(marks.astype(np.int32), reader.dims if marks.ndim else ())
-        for link, index in zip(group.links, indices, strict=True):
-            if link.child in reader.dims and link.child not in target.dims:
-                rows = Table(index.ravel(), (link.child,))
+        table = table_of(marks.astype(np.int32), reader.dims)
+        for link, rows in owners(group, reader, indices):
+            if link.child not in target.dims:
                 table = table.add_at(link.parent, group.sizes[link.parent], rows)
         table = table.reduce(jnp.max, set(table.axes) - set(target.dims))
         read = table.full(target.dims, group.sizes) > 0
@@ -50,7 +49,7 @@ def _onto(group: Group, owner: Placed, reader: Placed, latent: Node, marks: Node
         unread = jnp.zeros_like(read[:1])
         return read[0] if owner.site.step == "first" else jnp.concatenate([read[1:], unread])
 
-    return derive(move, marks, [link.index for link in group.links])
+    return derive(move, marks, link_indices(group))
 
 
 def exposed(group: Group, owner: Placed) -> Node | None:

@@ -14,7 +14,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxem.program import graph
-from jaxem.program.graph import Node
+from jaxem.program.graph import Node, is_real
 
 OUTPUT, CONDITION = -1, -2
 """Where a body's result goes, if it is not the next value of an operand."""
@@ -30,7 +30,8 @@ class Body:
     def __call__(self, *values: Any) -> list[Any]:
         return graph.evaluate(list(self.results), dict(zip(self.arguments, values, strict=True)))
 
-    def taking(self, arguments: Sequence[Node], results: Sequence[Node]) -> "Body":
+    @staticmethod
+    def of(arguments: Sequence[Node], results: Sequence[Node]) -> "Body":
         """These results, as a function of these arguments in this order."""
         fresh = graph.placeholders(arguments)
         renamed = graph.substitute(tuple(results), dict(zip(arguments, fresh, strict=True)))
@@ -44,7 +45,7 @@ class Nested:
     @property
     def targets(self) -> tuple[int, ...]:
         """For each result of a body, the operand whose shape and place it takes, or OUTPUT."""
-        return (OUTPUT,)
+        return (self.output,)
 
     @property
     def output(self) -> int:
@@ -136,7 +137,7 @@ class While(Nested):
 
     def __call__(self, *operands: Any) -> Any:
         """JAX cannot reverse such a loop, so its slope is a product with the forward Jacobian."""
-        if not _is_real(self.bodies[0].results[0]):
+        if not is_real(self.bodies[0].results[0]):
             return self._run(*operands)
         loop = jax.custom_jvp(lambda *values: self._run(*values))
 
@@ -157,10 +158,6 @@ class While(Nested):
 @dataclass(frozen=True)
 class Solve(Nested):
     """A linear system in the last operand. Its bodies multiply, solve, and solve the transpose."""
-
-    @property
-    def targets(self) -> tuple[int, ...]:
-        return (self.output,)
 
     @property
     def output(self) -> int:
@@ -192,11 +189,7 @@ class Custom(Nested):
 
         @function.defjvp
         def _(values: Any, tangents: Any) -> tuple[Any, Any]:
-            real = (t if _is_real(v) else v for v, t in zip(values, tangents, strict=True))
+            real = (t if is_real(v) else v for v, t in zip(values, tangents, strict=True))
             return function(*values), self.rule()(*values, *real)[0]
 
         return function(*map(jnp.asarray, operands))
-
-
-def _is_real(array: Any) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jnp.inexact))

@@ -41,10 +41,8 @@ def classify(
         groups = lay_out([site for site in others if site.name not in fixed])
         priors += [_as_prior([s for s in others if s.name == name]) for name in sorted(fixed)]
     _refuse_continuous_latents(priors, parameters, groups, latents)
-    likelihood = [
-        (m.site.arguments, m.site.log_prob, m.site.value) for g in groups for m in g.members
-    ]
-    for parameter in without_slope(graph.leaves(likelihood)):
+    likelihood = [member.site for group in groups for member in group.members]
+    for parameter in without_slope([(s.arguments, s.log_prob, s.value) for s in likelihood]):
         raise ModelError(
             f"Parameter {parameter.name!r} reaches the likelihood only through comparisons or "
             "rounding, so it has no slope. Make it a finite latent over its possible values."
@@ -53,7 +51,7 @@ def classify(
     roles: dict[str, Role] = dict.fromkeys(parameters, "parameter")
     for prior in priors:
         roles[prior.name] = "parameter with a prior" if prior.name in roles else "fixed parameter"
-    for site in (member.site for group in groups for member in group.members):
+    for site in likelihood:
         roles[site.name] = "latent" if site.role in ("latent", "label") else "likelihood"
     return priors, groups, roles
 
@@ -65,13 +63,11 @@ def _of_units(groups: list[Group]) -> list[Group]:
 def _is_fitted(site: Site) -> bool:
     """Whether it is likelihood wherever it stands. A mixture's own latent does not make it so."""
     reads = graph.variables((site.density, site.value))
-    is_latent = site.role == "latent" and not site.is_choice
     return (
-        site.role == "factor"
+        site.role in ("factor", "label")
         or bool(site.step)
-        or is_latent
+        or (site.role == "latent" and not site.is_choice)
         or any(v.op == "param" or v.name != site.name for v in reads)
-        or site.role == "label"
     )
 
 
@@ -148,10 +144,8 @@ def _why_latent(prior: Site, parameter: Parameter, groups: list[Group]) -> Itera
     for spread in _spreads(prior):
         if is_effect or spread not in settled:
             yield f"has a fitted spread, {spread.name!r}, as a random effect does"
-    if (
-        parameter.domain in ("real", "ordered")
-        or type(parameter.constraint) is constraints.zero_sum
-    ):
+    is_zero_sum = type(parameter.constraint) is constraints.zero_sum
+    if parameter.domain in ("real", "ordered") or is_zero_sum:
         for spread, is_direct in multipliers(arguments, own):
             is_in_design = "design" in paths and is_direct and spread not in settled
             if "group" in paths or is_in_design:
@@ -171,9 +165,7 @@ def _arguments(site: Site) -> list[Node]:
 def _covers(given: list[Node], log_prob: Node) -> bool:
     """Whether every parameter reaches a density through these arguments."""
     ends = set(map(graph.bare, given))
-    return not any(
-        n.op == "param" for n in graph.walk(log_prob, ends.__contains__) if n not in ends
-    )
+    return all(n in ends or n.op != "param" for n in graph.walk(log_prob, ends.__contains__))
 
 
 def _spreads(prior: Site) -> list[Node]:

@@ -15,25 +15,19 @@ from jaxem.support.tables import Dims, Kind, Table, total
 _WHOLE_UNITS = "Frequency weights must cover a latent and all below it, with one weight a unit."
 
 
-def _table(values: Any, dims: Dims) -> Table:
+def table_of(values: Any, dims: Dims) -> Table:
     return Table.of(values, dims if jnp.ndim(values) else ())
 
 
-def _indices(group: Group) -> list[Node]:
+def link_indices(group: Group) -> list[Node]:
     return [link.index for link in group.links]
 
 
-def _owners(group: Group, member: Placed, indices: list[Any]) -> Iterator[tuple[Link, Table]]:
+def owners(group: Group, member: Placed, indices: list[Any]) -> Iterator[tuple[Link, Table]]:
+    """Each link of a long-format site, with the owner of each row, given the links' `indices`."""
     for link, index in zip(group.links, indices, strict=True):
         if link.child in member.dims:
             yield link, Table(index.ravel(), (link.child,))
-
-
-def _owned(table: Table, group: Group, member: Placed, indices: list[Any]) -> Table:
-    """A table over latents' rows, looked up for the long-format rows of a site."""
-    for link, owner in _owners(group, member, indices):
-        table = table.take(link.parent, owner)
-    return table
 
 
 def _weight_checks(group: Group, member: Placed) -> Iterator[Check]:
@@ -59,17 +53,19 @@ def _weight_checks(group: Group, member: Placed) -> Iterator[Check]:
     elif (site.scale, member.dims) != (top.site.scale, top.dims):
 
         def differs(own: Any, unit: Any, indices: list[Any]) -> Any:
-            expected = _owned(_table(unit, top.dims), group, member, indices)
-            return (abs((_table(own, member.dims) - expected).on(member.dims))) > 0
+            expected = table_of(unit, top.dims)
+            for link, owner in owners(group, member, indices):
+                expected = expected.take(link.parent, owner)
+            return abs((table_of(own, member.dims) - expected).on(member.dims)) > 0
 
         message = f"its `scale` differs from that of {top.site.name!r}. {_WHOLE_UNITS}"
-        operands = site.scale, top.site.scale, _indices(group)
+        operands = site.scale, top.site.scale, link_indices(group)
         yield check(site, differs, operands, lambda _: message, ModelError)
 
 
 def _owner_check(group: Group, member: Placed, link: Link) -> Check:
     def used(present: Any) -> Any:
-        table = _table(present, member.dims)
+        table = table_of(present, member.dims)
         return table.reduce(jnp.any, set(table.axes) - {link.child}).values
 
     index, in_use = derive(jnp.ravel, link.index), derive(used, present_in(member.site))
@@ -104,17 +100,17 @@ def sample_size(group: Group, is_resampled: bool) -> Node:
         slots: dict[Any, list[Table]] = {}
         for member, present in zip(observed, presence, strict=True):
             kept = [a for a in member.dims if a and (a in group.units or a.kind >= Kind.TIME)]
-            table = _table(present, member.dims)
+            table = table_of(present, member.dims)
             table = table.reduce(jnp.any, set(table.axes) - set(kept)).spread(kept, group.sizes)
             table = table.map(lambda seen: seen.astype(float))
-            for link, owner in _owners(group, member, indices):
+            for link, owner in owners(group, member, indices):
                 table = table.add_at(link.parent, group.sizes[link.parent], owner)
             table = table.sum_to([a for a in table.axes if a in group.units or a.kind == Kind.TIME])
             slots.setdefault((member.site.scan, member.site.step), []).append(table)
-        scale = Table.of(1.0) if weight is None else _table(weight, top.dims)
+        scale = Table.of(1.0) if weight is None else table_of(weight, top.dims)
         counts = [total(each).map(jnp.sign) * scale for each in slots.values()]
         rows = [group.rows] if group.rows else []
         return jnp.atleast_1d(total(each.sum_to(rows) for each in counts).values)
 
     presence = [present_in(member.site) for member in observed]
-    return derive(count, presence, top.site.scale, _indices(group))
+    return derive(count, presence, top.site.scale, link_indices(group))
