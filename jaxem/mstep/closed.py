@@ -21,7 +21,7 @@ def closed_form(q: Q, params: Params, name: str) -> tuple[Array, tuple[Array, Ar
     batch, parts = old.shape[: old.ndim - rule.event_ndim], []
     for use in update.uses:
         term = use.term
-        sums = rule.sums(term, term.cells(scope), q.anchors[term], q.statistics[term])
+        sums = rule.sums(term, q.cells(term, params), q.anchors[term], q.statistics[term])
         parts.append([_pool(each, use.index, batch, rule.event_ndim) for each in sums])
     if update.prior and update.prior.conjugate:
         arguments = graph.evaluate(update.prior.arguments, scope.known)
@@ -36,6 +36,9 @@ def _pool(sums: Array, index: np.ndarray, batch: tuple[int, ...], event_ndim: in
     """Add each cell's sums to the entry that it reads: the transpose of the selection."""
     event = sums.shape[index.ndim :] if event_ndim else ()
     sums = jnp.broadcast_to(sums, index.shape + event).reshape(-1, *event)
-    if not np.array_equal(index.ravel(), np.arange(math.prod(batch))):
-        sums = jax.ops.segment_sum(sums, index.ravel(), math.prod(batch))
+    entries, index = np.arange(math.prod(batch)), index.ravel()
+    if len(entries) == 1:  # one entry for all cells needs no scatter, which is slow to compile
+        sums = jnp.where((index == 0).reshape(-1, *[1] * len(event)), sums, 0).sum(0)
+    elif not np.array_equal(index, entries):
+        sums = jax.ops.segment_sum(sums, index, len(entries))
     return sums.reshape(batch + event)

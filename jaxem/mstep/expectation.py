@@ -11,8 +11,9 @@ from jax import Array
 from jaxem.families.base import is_log_zero, reported
 from jaxem.mstep.coordinates import Coordinates, Params
 from jaxem.program import graph
+from jaxem.program.graph import Node
 from jaxem.program.sites import Site
-from jaxem.terms.base import Statistics
+from jaxem.terms.base import Cells, Statistics, Term
 from jaxem.terms.scope import Scope
 
 if TYPE_CHECKING:
@@ -45,6 +46,18 @@ class Q:
         self.log_prior = log_prior(self.priors, problem.scope(params))
         self.is_unbounded = is_log_zero(-self.log_prior)
 
+    def cells(self, term: Term, params: Params) -> Cells:
+        """A term's arguments at these parameters. Those that have not moved are not redone."""
+        scope = self.problem.scope(params)
+
+        def cell(name: str, node: Node) -> Array:
+            has_moved = any(
+                v.op == "param" and params[v.name] is not self.params[v.name] for v in node.reads
+            )
+            return term.cell(name, scope) if has_moved else self.anchors[term][name]
+
+        return {name: cell(name, node) for name, node in term.factor.cells.items()}
+
     def along(self, params: Params, coordinates: Coordinates) -> Callable[[Array], Array]:
         """Q in these coordinates, with the other `params` held, and less what they do not touch."""
         names = coordinates.charts.keys()
@@ -52,9 +65,11 @@ class Q:
         priors = [p for p in self.priors if any(v.name in names for v in p.log_prob.reads)]
 
         def value(x: Array) -> Array:
-            scope = self.problem.scope(params | coordinates.values(x))
-            parts = (t.expected(t.cells(scope), self.anchors[t], self.statistics[t]) for t in terms)
-            return sum(parts, log_prior(priors, scope))
+            moved = params | coordinates.values(x)
+            parts = (
+                t.expected(self.cells(t, moved), self.anchors[t], self.statistics[t]) for t in terms
+            )
+            return sum(parts, log_prior(priors, self.problem.scope(moved)))
 
         return value
 

@@ -170,7 +170,7 @@ def join_steps(members: list[Placed], arrays: list[Array]) -> Array:
 
 
 def _marginals(problem: Problem, params: Params, name: str, choice: Choice) -> list[Table]:
-    """For each of a latent's sites, its posterior or chosen value. NaN or -1 where there is none."""
+    """For each of a latent's sites, its posterior or chosen value; if impossible, NaN or -1."""
     index, members = latent_sites(problem.plan)[name]
 
     def marginal(posterior: Posterior, member: Placed) -> Table:

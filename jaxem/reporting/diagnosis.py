@@ -66,7 +66,7 @@ def _partial_likelihood(problem: Problem, params: Params, index: int, steps: Any
         densities = log_densities(at(block, problem, params))
         for i, term in enumerate(part.terms):
             clock = Table.of(int(term.site.step == "rest"))
-            for time in (axis for axis in densities[i].potential.table.axes if axis.kind == Kind.TIME):
+            for time in (a for a in densities[i].potential.table.axes if a.kind == Kind.TIME):
                 clock += Table(jnp.arange(block.scope.sizes[time]), (time,))
             if term.site.role != "latent":
                 potential = densities[i].potential

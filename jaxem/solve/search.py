@@ -68,8 +68,10 @@ def search(
 ) -> Race:
     """The first start is the `given` one, and the others are seeded from the data."""
     space, seeds = Space.of(sample), draw_seeds(sample, key, count)
-    no_seeds = like_but_unseeded(seeds)
-    stepper, is_given = Stepper(sample.padded, lambda _: no_seeds), np.arange(count) == 0
+    stepper, is_given = (
+        Stepper(sample.padded, count, like_but_unseeded(seeds)),
+        np.arange(count) == 0,
+    )
 
     def within(steps: int) -> Settings:
         tol = max(settings.tol, thresholds.SEARCH_TOL)
@@ -79,7 +81,7 @@ def search(
     updates = sample.plan.updates
     base = {name: (declared if updates[name].closed_form else given)[name] for name in updates}
     origins = each(lambda start: jittered(sample, base, key, start), count)
-    seeded = _fit_to_seeds(Stepper(sample.padded, lambda i: take(seeds, i)), origins, count, watch)
+    seeded = _fit_to_seeds(Stepper(sample.padded, count, seeds), origins, watch)
     first = select(is_given, jax.tree.map(lambda value: value[None], given), seeded)
 
     runs = begin(space, first, thresholds.FINISH_STEPS + 1, (count,))
@@ -98,12 +100,14 @@ def search(
     return Race(stepper, first, runs, grades, order)
 
 
-def _fit_to_seeds(stepper: Stepper, origins: Params, count: int, watch: Watch) -> Params:
+def _fit_to_seeds(stepper: Stepper, origins: Params, watch: Watch) -> Params:
     """The parameters that suit each start's seeds. Two M-steps settle all but those on the rows."""
     space = Space.of(stepper.problem)
     steps = thresholds.SEEDING_STEPS if space.on_rows else 1
     settings = Settings(bool(space.on_rows), steps, thresholds.SEEDING_TOL)
-    point = climb(stepper, space, begin(space, origins, 1, (count,)), settings, watch).state.point
+    point = climb(
+        stepper, space, begin(space, origins, 1, (stepper.lanes,)), settings, watch
+    ).state.point
     return point.params if space.on_rows else point.proposal
 
 

@@ -99,7 +99,7 @@ def _standardised(values: Any) -> Features:
 
 
 def _cluster(points: Any, draws: Any, is_careful: Any) -> Any:
-    """Labels from k-means++ centres. If careful, each is the best of a few, and they are refined."""
+    """Labels from k-means++ centres; if careful, each the best of a few, and then refined."""
     lengths, count = (points**2).sum(0), len(draws)
 
     def distances(centres: Any) -> Any:
@@ -173,4 +173,4 @@ def like_but_unseeded(seeds: Seeds) -> Seeds | None:
     """What lets the compiled code of seeded steps take plain ones. Traced code needs nothing."""
     if under_transform():
         return None
-    return jax.tree.map(lambda labels: held(np.full_like(labels[0], UNSEEDED)), seeds)
+    return jax.tree.map(lambda labels: held(np.full_like(labels, UNSEEDED)), seeds)

@@ -96,7 +96,7 @@ def _solve(
     if sample is problem:
         winner = take(race.runs, race.order[0])
         winner = resumed(winner._replace(history=winner.history_of(room)), settings)
-        stepper = on_all_data() if options.mesh else race.stepper
+        stepper = on_all_data() if options.mesh or under_transform() else race.stepper
         return _solution(climb(stepper, Space.of(problem), winner, settings, watch), room, starts)
 
     # The subsample's leaders go to all the data in turn, until one does not fail there.
@@ -191,12 +191,13 @@ def single_step(problem: Problem, params: Params) -> tuple[Params, Array]:
     """One plain EM step, and minus the objective before it."""
     stepper = Stepper(problem.padded)
     if not problem.plan.groups.on_rows:
-        step = stepper(params, True)
+        step = stepper(params, np.True_)
         return step.params, -step.objective
     # A numerical step on the rows can overshoot, so it is checked and shortened.
     run = _run(stepper, params, Settings(accelerate=False, max_steps=1, tol=0.0), 2)
     return run.state.point.params, -run.history[0]
 
 
+@np.errstate(all="ignore")
 def ended_on_saddle(problem: Problem, params: Params, key: Array) -> bool:
     return bool(is_on_saddle(subsample(problem, _words(key)), params))

@@ -1,10 +1,12 @@
 """Run the EM step for the steering: compiled, for each start, on cores or batches if need be."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxem.algorithm import Step, e_step, em_step, m_step
 from jaxem.mstep.coordinates import Params
@@ -13,14 +15,35 @@ from jaxem.passes.batches import Batches
 from jaxem.passes.cores import on_cores, useful_cores
 from jaxem.passes.posterior import Seeds
 from jaxem.passes.problem import Problem
-from jaxem.support.arrays import under_transform
 from jaxem.support.compiling import compiled
-from jaxem.support.steering import Packed, each, on_host, take
+from jaxem.support.steering import Packed, on_host, xp
 
 
 @compiled()
-def _em_step(problem: Problem, seeds: Seeds | None, params: Packed) -> Packed:
-    return Packed.of(em_step(problem, params.unpack(), seeds))
+def _em_step(problem: Problem, params: Packed) -> Packed:
+    return Packed.of(em_step(problem, params.unpack()))
+
+
+@compiled()
+def _em_steps(
+    problem: Problem, seeds: Seeds | None, params: Packed, starts: Any, count: Any
+) -> Packed:
+    """For the first `count` of these `starts`, in turn."""
+
+    @jax.jit  # so that it is traced once
+    def step_of(start: Any) -> Packed:
+        own, own_seeds = jax.tree.map(
+            lambda a: lax.dynamic_index_in_dim(a, start, 0, False), (params, seeds)
+        )
+        return Packed.of(em_step(problem, own.unpack(), own_seeds))
+
+    def add(number: Any, vectors: Any) -> Any:
+        start = starts[number]
+        return lax.dynamic_update_index_in_dim(vectors, step_of(start).vector, start, 0)
+
+    like = jax.eval_shape(step_of, starts[0])
+    empty = jnp.zeros((len(params.vector), *like.vector.shape), like.vector.dtype)
+    return Packed(lax.fori_loop(0, count, add, empty), like.layout)
 
 
 _e_step = compiled()(e_step)
@@ -35,26 +58,30 @@ def _m_step(problem: Problem, params: Packed, expectations: Expectations) -> Pac
 class Stepper:
     problem: Problem
     """With `batches`, the one that stands for them all in the M-step."""
-    seeds: Callable[[Any], Seeds | None] = lambda start: None
+    lanes: int = 0
+    """If not 0, the number of starts that its compiled code has room for."""
+    seeds: Seeds | None = None
+    """With a first axis over the lanes."""
     batches: Batches | None = None
 
     def __call__(self, params: Params, running: Any) -> Step:
         """The step of each start. That of one which is not `running` means nothing."""
-        if not np.ndim(running):
-            return on_host(self._one(Packed.of(params), 0)).unpack()
-        packed = Packed.of(params, running.shape)
-        if under_transform():
-            return each(lambda i: self._one(take(packed, i), i), len(running)).unpack()
-        # All are sent before any is waited for.
-        starts = np.flatnonzero(running)
-        steps = [self._one(Packed(packed.vector[i], packed.layout), i) for i in starts]
-        vectors = np.stack([np.asarray(step.vector) for step in steps])
-        return Packed(vectors[running.cumsum() - 1], steps[0].layout).unpack()
+        problem, packed = self.problem, Packed.of(params, running.shape)
+        if self.lanes:
+            step = self._in_lanes(packed, running)
+        elif self.batches:
+            step = _m_step(problem, packed, self.batches.total(_e_step, params))
+        elif useful_cores(problem) > 1:
+            step = _m_step(problem, packed, on_cores(_e_step, problem, params))
+        else:
+            step = _em_step(problem, packed)
+        return Packed(on_host(step.vector), step.layout).unpack()
 
-    def _one(self, params: Packed, start: Any) -> Packed:
-        problem, seeds = self.problem, self.seeds(start)
-        if self.batches:
-            return _m_step(problem, params, self.batches.total(_e_step, params.unpack()))
-        if seeds is None and useful_cores(problem) > 1:
-            return _m_step(problem, params, on_cores(_e_step, problem, params.unpack()))
-        return _em_step(problem, seeds, params)
+    def _in_lanes(self, params: Packed, running: Any) -> Packed:
+        """Fewer starts, or a single one, use the same code and leave the other lanes idle."""
+        flat = running.reshape(-1)
+        lanes = np.arange(self.lanes) % flat.size
+        params = Packed(params.vector.reshape(flat.size, -1)[lanes], params.layout)
+        starts = xp.argsort(~flat, stable=True)[lanes].astype(np.uint32)
+        steps = _em_steps(self.problem, self.seeds, params, starts, flat.sum())
+        return Packed(on_host(steps.vector)[: flat.size].reshape(*running.shape, -1), steps.layout)

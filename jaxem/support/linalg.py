@@ -74,7 +74,7 @@ _eigh.def_vmap(lambda size, batched, matrices: (_eigh(matrices), (True, True)))
 
 def _eliminate(rows: Array, lower: Array | None) -> Array:
     """Forward substitution by `lower`; if None, by the Cholesky factor of `rows`, as it appears."""
-    position = jnp.arange(rows.shape[-1])[:, None]
+    position = np.arange(rows.shape[-1])[:, None]
 
     def step(j: Any, rows: Array) -> Array:
         row = lax.dynamic_index_in_dim(rows, j, -2)
@@ -91,14 +91,16 @@ def _eliminate(rows: Array, lower: Array | None) -> Array:
 @jax.custom_jvp
 @jax.jit
 def _cholesky(matrix: Array) -> Array:
-    return jnp.tril(_eliminate((matrix + matrix.mT) / 2, None).mT)
+    return jnp.where(
+        np.tri(matrix.shape[-1], dtype=bool), _eliminate((matrix + matrix.mT) / 2, None).mT, 0
+    )
 
 
 @jax.custom_jvp
 @jax.jit
 def _invert_lower(lower: Array) -> Array:
     return _eliminate(
-        jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape), lower
+        jnp.broadcast_to(np.eye(lower.shape[-1], dtype=lower.dtype), lower.shape), lower
     )
 
 

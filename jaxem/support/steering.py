@@ -56,12 +56,15 @@ def select(condition: Any, yes: T, no: T) -> T:
     """`where` for pytrees, with the condition along their leading axes."""
     if isinstance(condition, bool | np.bool_):
         return yes if condition else no
+    if isinstance(yes, tuple) and not possibly(~condition):  # a record, already of whole shape
+        return yes
+    where = xp.where
 
-    def where(a: Any, b: Any) -> Any:
-        trailing = max(np.ndim(a), np.ndim(b)) - condition.ndim
-        return xp.where(condition.reshape(condition.shape + (1,) * trailing), a, b)
+    def along_leading_axes(a: Any, b: Any) -> Any:
+        ndim = max(getattr(a, "ndim", 0), getattr(b, "ndim", 0))
+        return a if a is b else where(condition[(..., *[None] * (ndim - condition.ndim))], a, b)
 
-    return jax.tree.map(where, yes, no)
+    return jax.tree.map(along_leading_axes, yes, no)
 
 
 def dot(left: Any, right: Any) -> Any:
@@ -96,16 +99,20 @@ def each(function: Callable[[Any], T], count: int) -> T:
     return jax.tree.map(lambda *parts: np.stack(parts), *on_host([*map(function, range(count))]))
 
 
+def _mixed(bits: Any) -> Any:
+    """The mixing function of MurmurHash3, after a step of the golden ratio."""
+    bits = bits + np.uint32(0x9E3779B9)
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
 def uniform(key: Any, stream: Any, count: int) -> Any:
     """Draws inside (0, 1), by hashing their positions. JAX's own generator would need compiling."""
-    word = np.uint32
-    bits = xp.arange(count, dtype=word)
-    for salt in (*key, stream, 0):
-        # The mixing function of MurmurHash3, after a step of the golden ratio.
-        bits = (bits ^ xp.asarray(salt).astype(word)) + word(0x9E3779B9)
-        bits = (bits ^ (bits >> 16)) * word(0x85EBCA6B)
-        bits = (bits ^ (bits >> 13)) * word(0xC2B2AE35)
-        bits = bits ^ (bits >> 16)
+    salt = np.uint32(0)
+    for word in (*key, stream):
+        salt = _mixed(salt ^ xp.asarray(word).astype(np.uint32))
+    bits = _mixed(_mixed(xp.arange(count, dtype=np.uint32) + salt) ^ salt)
     return ((bits >> 9).astype(float_type()) + 0.5) / 2**23
 
 

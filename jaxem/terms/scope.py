@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxem.program import graph
@@ -46,7 +47,7 @@ class Scope:
 
     def _stacked(self, variable: Node) -> Stacked:
         if variable.op == "latent":
-            values = variable.settings["low"] + jnp.arange(variable.settings["size"])
+            values = variable.settings["low"] + np.arange(variable.settings["size"])
             return values.astype(variable.dtype), (latent_axis(variable),)
         axes, dims = zip(*sorted(variable.settings["along"]), strict=True)
         return jnp.moveaxis(self.known[variable], dims, range(len(dims))), axes
