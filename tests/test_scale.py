@@ -87,7 +87,7 @@ def test_batches_of_any_sizes_from_a_mapped_file_give_the_in_memory_answer(tmp_p
     with compilations() as names:
         fit = em.run_batches(KEY, batches)
     whole = em.run(KEY, X, 3)
-    assert names.count("jit(sweep)") == 1
+    assert names.count("jit(e_step)") == 1
     assert_params(fit.params, whole.params, atol=1e-6)
     assert fit.bic == pytest.approx(whole.bic, abs=1e-8)
     steps = plain_em(models.gaussian_mixture, 5, START)
