@@ -5,7 +5,6 @@ import sys
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
@@ -44,13 +43,6 @@ def line(ax, label):
 def at_optimum(name):
     case = CASES[name]
     return jaxem.EM(case.model).at(case.params, *case.args, **case.kwargs)
-
-
-def stand_in(model, *args):
-    """What a figure reads of a fit with no latents, at the declared values."""
-    return SimpleNamespace(
-        model=model, args=args, kwargs={}, params={}, latent_sites=[], decode=dict
-    )
 
 
 def mixture(x):
@@ -169,19 +161,60 @@ def test_density_of_a_subclass_is_its_own_and_zero_outside_a_wrapped_support():
         with numpyro.plate("rows", len(x)):
             numpyro.sample("x", Halved(dist.Categorical(jnp.ones(2) / 2), parts), obs=x)
 
-    fit = stand_in(model, np.array([1.01, 2.0, 5.0]))
+    fit = jaxem.EM(model).at({"rate": np.ones(2)}, np.array([1.01, 2.0, 5.0]))
     x, curve = line(drawn(plot.density, fit), "fit")
     np.testing.assert_allclose(curve, stats.expon.pdf(x, 1) / 2, rtol=1e-6)
 
 
 def test_the_steps_past_a_short_series_are_not_drawn_as_data():
     def model(y):
+        mean = numpyro.param("mean", 0.0)
+
         def step(carry, _):
-            numpyro.sample("y", dist.Normal())
+            numpyro.sample("y", dist.Normal(mean))
             return carry, None
 
         with numpyro.handlers.condition(data={"y": y}):
             scan(step, 0, None, length=5)
 
-    data = Components(stand_in(model, q(3)), None).data
+    data = Components(jaxem.EM(model).at({"mean": 0.0}, q(3)), None).data
     np.testing.assert_allclose(data, [*q(3), np.nan, np.nan], atol=1e-6)
+
+
+def test_density_of_padded_chains_weighs_the_states_by_their_posterior():
+    counts, lengths = np.array([[0, 1, 7, 9], [8, 2, -1, -1]]), np.array([4, 2])
+    rate = np.array([1.0, 8.0])
+    params = {"initial": np.ones(2) / 2, "transition": np.ones((2, 2)) / 2, "rate": rate}
+    fit = jaxem.EM(jaxem.models.poisson_hmm).at(params, counts, 2, lengths=lengths)
+    x, curve = line(drawn(plot.density, fit), "fit")
+    shares = np.asarray(fit.posterior("state"))[counts.T >= 0].mean(0)
+    np.testing.assert_array_equal(x, np.arange(10))
+    np.testing.assert_allclose(curve, stats.poisson.pmf(x[:, None], rate) @ shares)
+
+
+def test_density_with_a_latent_that_counts_from_one():
+    def model(x):
+        spacing = numpyro.param("spacing", 1.0)
+        with numpyro.plate("rows", len(x)):
+            z = numpyro.sample("z", dist.DiscreteUniform(1, 2))
+            numpyro.sample("x", dist.StudentT(4, spacing * z + jnp.mean(x)), obs=x)
+
+    x, curve = line(drawn(plot.density, jaxem.EM(model).at({"spacing": 2.0}, q(9))), "z 1")
+    np.testing.assert_allclose(curve, stats.t.pdf(x, 4, 4) / 2, rtol=1e-6)
+
+
+def test_a_mixture_distribution_in_a_scan_over_vectors():
+    means = np.array([[0.0, 1.0, 2.0], [5.0, 4.0, 3.0]])
+
+    def model(x):
+        parts = dist.Normal(numpyro.param("means", jnp.zeros((2, 3)))).to_event(1)
+
+        def step(carry, x):
+            shares = dist.Categorical(jnp.array([0.25, 0.75]))
+            numpyro.sample("x", dist.MixtureSameFamily(shares, parts), obs=x)
+            return carry, None
+
+        scan(step, 0, x)
+
+    ax = drawn(plot.profiles, jaxem.EM(model).at({"means": means}, q(12).reshape(4, 3)))
+    np.testing.assert_allclose(line(ax, "x 1 (75%)")[1], means[1])

@@ -8,13 +8,8 @@ import jax
 import numpy as np
 
 from jaxem.checking import replicates
-from jaxem.checking.simulation import (
-    Arrays,
-    Simulator,
-    arguments_with,
-    arrays_of,
-    with_rows_repeated,
-)
+from jaxem.checking.simulation import Simulator, with_rows_repeated
+from jaxem.checking.simulation.sites import Arrays, arguments_with, arrays_of
 from jaxem.fit import Fit
 from jaxem.solve.status import Status
 from jaxem.support.arrays import result

@@ -39,6 +39,8 @@ class Model:
     function: Callable[..., Any]
     jacobian: bool = False
     latents: tuple[str, ...] | None = None
+    keeps_distributions: bool = False
+    """Whether each site keeps its `base`, which no fit needs."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,9 @@ class _Manner:
     labels: frozenset[str] = frozenset()
     indices: frozenset[str] = frozenset()
 
+    def reading(self, model: Model) -> Reading:
+        return Reading(model.jacobian, model.keeps_distributions, self.labels, self.indices)
+
 
 def read(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Constants]:
     leaves, structure = jax.tree.flatten((args, kwargs))
@@ -92,7 +97,7 @@ def _read(trace: Callable[..., tuple[Program, Constants]], model: Model) -> Any:
     """Run the model in each manner that it turns out to need."""
     manner = _Manner()
     while True:
-        reading = Reading(model.jacobian, manner.labels, manner.indices)
+        reading = manner.reading(model)
         try:
             program, constants = trace(reading, manner.on_values)
         except NEEDS_VALUES:
@@ -118,7 +123,7 @@ def _read(trace: Callable[..., tuple[Program, Constants]], model: Model) -> Any:
         if len(some) < len(manner.indices):
             fewer = replace(manner, indices=manner.indices.difference(some))
             with suppress(TypeError, IndexError):
-                reading = Reading(model.jacobian, fewer.labels, fewer.indices)
+                reading = fewer.reading(model)
                 (program, constants), manner, some = trace(reading, fewer.on_values), fewer, []
         suspects += [some[::2], some[1::2]] if len(some) > 1 else []
     return program, constants

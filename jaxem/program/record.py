@@ -19,7 +19,7 @@ from jaxem.program import describe, mixtures, supports
 from jaxem.program.construction import Constructions
 from jaxem.program.describe import Peeled, peel
 from jaxem.program.jaxprs import marker
-from jaxem.program.sites import Given, Parameter, Site, Step
+from jaxem.program.sites import Given, Parameter, Site, Step, origin_of
 from jaxem.support.arrays import clean, float_type, indexable, is_traced, real
 from jaxem.support.errors import ModelError
 
@@ -34,6 +34,7 @@ class Reading:
     """What the recorders of one run of a model share. Sites go by their `origin`."""
 
     jacobian: bool
+    keeps_distributions: bool
     labels: frozenset[str]
     """Observed discrete sites that have gaps and are read. They become latents with evidence."""
     indices: frozenset[str]
@@ -133,7 +134,7 @@ class Recorder(Messenger):
         site = describe.outline(msg, peeled, role)
         if role == "prior" or not (family_of(peeled.base) or type(peeled.base) in mixtures.KINDS):
             site = replace(site, given=self._claim(peeled.base, len(site.shape)))
-        return replace(site, origin=f"jaxem: {self.scan} {site.name}")
+        return replace(site, origin=origin_of(site.name, self.scan))
 
     def _claim(self, distribution: Any, ndim: int, summed: int = 0) -> tuple[Given, ...]:
         return tuple(self.reading.constructions.claim(distribution, ndim, summed))
@@ -200,6 +201,7 @@ class Recorder(Messenger):
 
     def _latent(self, site: Site, base: Any) -> Any:
         low, size = describe.levels_of(site.name, base)
+        site = replace(site, base=base if self.reading.keeps_distributions else None)
         place = {"step": self.step, "scan": self.scan}
         value = self.mark("latent", site.name, site.shape, low=low, size=size, **place)
         self.sites.append(describe.with_density(replace(site, role="latent"), base, value))
@@ -213,6 +215,8 @@ class Recorder(Messenger):
         if is_coded:
             self.reading.floats.add(site.origin)
             dtype = int if site.origin in self.reading.indices else dtype
+        kept = base if self.reading.keeps_distributions else None
+        site = replace(site, read_as=np.dtype(dtype), base=kept)
         if site.origin in self.reading.labels:
             return self._label(site, base, self._traced(value)).astype(dtype)
         if type(base) in mixtures.KINDS:

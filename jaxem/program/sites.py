@@ -21,6 +21,10 @@ Step = Literal["", "first", "rest", "previous"]
 A later step reads the `previous` value of the chain's state."""
 
 
+def origin_of(name: str, scan: int) -> str:
+    return f"jaxem: {scan} {name}"
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, kw_only=True)
 class Given:
@@ -64,6 +68,10 @@ class Site:
     """Whether jaxem added this latent, to remember an earlier state of a chain."""
     read_when_masked: bool = static(default=True)
     """False for a latent that stands for a label, or for a held or earlier state."""
+    read_as: Any = static(default=None)
+    """The dtype in which the model reads an observation: integers, if it is used as an index."""
+    base: Any = None
+    """NumPyro's distribution, of one step and without wrappers, if the reading keeps it."""
     value: Any
     given: tuple[Given, ...] = ()
     arguments: dict[str, Any] = field(default_factory=dict)

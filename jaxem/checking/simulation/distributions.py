@@ -1,15 +1,14 @@
-"""Look inside a distribution: its wrappers, its parts, and whether its draws follow its density."""
+"""Look inside a distribution: its parts, and whether its draws follow its density."""
 
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from jaxem.program.describe import peel
 from jaxem.support.arrays import is_traced
 
-_SHAPING = (dist.MaskedDistribution, dist.ExpandedDistribution, dist.Independent)
 _UNCENSORED = "ignores the censoring when it draws. Give the censoring a model of its own"
 # The samplers of NumPyro's that do not follow the density beside them.
 _UNFAITHFUL = {
@@ -18,18 +17,7 @@ _UNFAITHFUL = {
     dist.IntervalCensoredDistribution: _UNCENSORED,
     dist.MaskedDistribution: "is inside another distribution, whose draws ignore the mask",
     dist.TruncatedPolyaGamma: "draws only from an approximation",
-    dist.Unit: "is a `factor`, which changes the density but not the draws",
 }
-
-
-def unwrap(fn: Any) -> tuple[Any, Any]:
-    """A distribution without its plates, masks and `to_event`, and the entries not masked."""
-    present = jnp.array(True)
-    while type(fn) in _SHAPING:  # A subclass may mean something else.
-        if type(fn) is dist.MaskedDistribution:  # NumPyro has no public name for the mask.
-            present &= jnp.expand_dims(fn._mask, tuple(range(-fn.event_dim, 0)))
-        fn = fn.base_dist
-    return fn, present
 
 
 def parts_of(fn: Any) -> Iterator[Any]:
@@ -43,7 +31,7 @@ def parts_of(fn: Any) -> Iterator[Any]:
 
 def obstacle_to_drawing(fn: Any) -> str | None:
     """Why a draw from this distribution need not follow its `log_prob`, if there is a reason."""
-    for part in parts_of(unwrap(fn)[0]):
+    for part in parts_of(peel(fn).base):
         if (reason := _obstacle(part)) is not None:
             return f"its {type(part).__name__} {reason}"
     return None
