@@ -10,9 +10,10 @@ from numpyro import handlers
 from scipy import stats
 
 import jaxem
+from jaxem import models
 from jaxem.models.parts import positive, real, simplex
 from jaxem.program import alignment, graph, jaxprs
-from jaxem.support import linalg, models
+from jaxem.support import linalg
 from support import KEY, Y_SD, Y, maximum, mixture_log_likelihood, plain_em, q, run
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import jaxem
-from jaxem import models, replicates, resampling
+from jaxem import models
+from jaxem.checking import replicates, resampling
 from support import KEY, compilations, q
 
 EM = jaxem.EM(

@@ -202,7 +202,9 @@ class HalfLine(Positive):
         return side * (value - bound) >= -GIVEN_ROUNDING * abs(bound)
 
     def start(self, value: Array, floor: Array) -> Array:
-        return xp.where(self.on_boundary(value), self.value(math.log(GAP)), value)
+        return xp.where(
+            self.on_boundary(value), self.value(xp.asarray(math.log(GAP), value.dtype)), value
+        )
 
     def on_boundary(self, value: Array) -> Any:
         return self._gap(value) <= 4 * self._least

@@ -61,8 +61,8 @@ def _is_spurious(q: Q) -> Array:
         if counts is None or not term.latents or term.site.step == "first":
             continue
         free = sum(math.prod(charts[name].coordinate_shape) for name in term.parameters)
-        rows = counts.sum_to([axis for axis in counts.axes if axis.kind != Kind.KEY])
-        rows = rows.reduce(jnp.max, [axis for axis in rows.axes if axis.kind != Kind.LATENT]).values
+        counts = counts.sum_to([axis for axis in counts.axes if axis.kind != Kind.KEY])
+        rows = counts.reduce(jnp.max, [a for a in counts.axes if a.kind != Kind.LATENT]).values
         components = jnp.maximum((rows > 0).sum(), 1) if term.factor.mask else rows.size
         spurious |= ((rows < free / components) & (rows > 0)).any()
     return spurious

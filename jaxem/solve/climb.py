@@ -25,7 +25,7 @@ from jaxem.support.steering import anywhere, dot, on_host, possibly, put, repeat
 MOST_ON_HOST = 2048
 """With more coordinates than this, steering is real arithmetic, and is worth compiling."""
 
-Watch = Callable[[Any, int], None]
+Watch = Callable[[Any, Any], None]
 """Is shown the best objective, and the number of new passes."""
 
 

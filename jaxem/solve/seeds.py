@@ -136,7 +136,7 @@ def _labels(features: Features, member: Placed, sizes: Sizes, turn: Any, draw: A
     single = features.plain[cycle % width]
     # Time is a feature too, for chains that pass through their states in order.
     for time in (a for a in _axes(member) if a.kind == Kind.TIME and member.site.step == "rest"):
-        clock = Table(np.arange(sizes[time], dtype=float_type()), (time,))
+        clock = Table(xp.arange(sizes[time], dtype=float_type()), (time,))
         single = select(cycle % 2 == 1, clock.full(_axes(member), sizes).ravel(), single)
     points = select(style == WHITENED, features.white, features.plain)
     points = select(style == ONE_FEATURE, single * (np.arange(width) == 0)[:, None], points)

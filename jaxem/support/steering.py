@@ -142,7 +142,7 @@ class Packed:
 @functools.lru_cache(maxsize=64)
 def _places(kinds: Any) -> list[tuple[slice, tuple[int, ...], bool]]:
     ends = np.cumsum([0, *(math.prod(shape) for shape, _ in kinds)]).tolist()
-    return [(slice(*ends[i : i + 2]), *kind) for i, kind in enumerate(kinds)]
+    return [(slice(ends[i], ends[i + 1]), shape, flag) for i, (shape, flag) in enumerate(kinds)]
 
 
 def joined(arrays: Any, batch: tuple[int, ...]) -> Any:
