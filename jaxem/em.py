@@ -94,7 +94,9 @@ class EM:
     def options(self) -> Options:
         default = 2_000 if self.accelerate else 10_000
         steps = default if self.max_steps is None else int(self.max_steps)
-        return Options(self.num_starts, Settings(self.accelerate, steps, self.tol), self.mesh)
+        return Options(
+            self.num_starts, Settings(bool(self.accelerate), steps, float(self.tol)), self.mesh
+        )
 
     def run(self, key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
         """Fit the model to these arguments. The same key gives the same fit."""

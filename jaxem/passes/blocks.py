@@ -16,7 +16,7 @@ from jaxem.passes.problem import Problem
 from jaxem.program import graph
 from jaxem.program.layout import top_member
 from jaxem.support.steering import on_host
-from jaxem.support.tables import Axis, Table, on_tables
+from jaxem.support.tables import Axis, Table
 from jaxem.terms.base import Cells
 from jaxem.terms.scope import Scope
 
@@ -111,13 +111,13 @@ def fold(
         def cut(array: Array, dim: int) -> Array:
             return lax.dynamic_slice_in_dim(array, start, size, dim)
 
-        own = on_tables(
+        own = _on_tables(
             lambda t: t.map(lambda v: cut(v, v.ndim - 1)) if rows in t.axes else t, seeds
         )
         block = block_of(_from_row(problem.along(rows, cut, size), start), index, params, own, i)
         fresh = Table(start + jnp.arange(size) >= i * size, (rows,))
         sums, tables = body(replace(block, weight=block.weight * fresh))
-        return sums, on_tables(lambda table: table.spread([rows], {rows: size}), tables)
+        return sums, _on_tables(lambda table: table.spread([rows], {rows: size}), tables)
 
     def add(i: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         sums, tables = visit(i)
@@ -133,6 +133,10 @@ def fold(
         jax.tree.map(lambda a: jnp.zeros((*a.shape[:-1], count), a.dtype), tables),
     )
     return lax.scan(lambda carry, i: (add(i, carry), None), empty, first + jnp.arange(blocks))[0]
+
+
+def _on_tables(function: Callable[[Table], Table], tree: Any) -> Any:
+    return jax.tree.map(function, tree, is_leaf=lambda node: isinstance(node, Table))
 
 
 def _from_row(problem: Problem, start: Array) -> Problem:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from jaxem.program.read import Constants, Model, Program, read
 from jaxem.support.arrays import extended, held, is_traced, under_transform
 from jaxem.support.compiling import compiled_if_large
 from jaxem.support.steering import on_host
-from jaxem.support.tables import Axis, Table, on_tables
+from jaxem.support.tables import Axis, Table
 from jaxem.terms.scope import Scope
 
 
@@ -111,16 +111,12 @@ class Problem:
     @functools.cached_property
     def _padded(self) -> "Problem":
         problem = self.extended(lambda rows, part: padding.capacity(rows, part.careful_width))
-        return jax.tree.map(held, replace(problem, plan=padding.shared(self.plan)))
+        return replace(problem, plan=padding.shared(self.plan))
 
-    def trimmed(self, tables: Any) -> Any:
-        """Tables that were computed on `padded`, without the padding."""
+    def trimmed(self, array: Array, dims: Sequence[Axis | None]) -> Array:
+        """An array that was computed on `padded`, without the padding."""
         sizes = {a: n for i in range(len(self.plan.parts)) for a, n in self.sizes(i).items()}
-
-        def trim(table: Table) -> Table:
-            return table.map(lambda values: values[*(slice(sizes.get(a)) for a in table.axes)])
-
-        return on_tables(trim, on_host(tables))
+        return on_host(array)[*(slice(axis and sizes.get(axis)) for axis in dims), ...]
 
 
 class Bound(NamedTuple):

@@ -97,30 +97,34 @@ def unit_axes(part: Part) -> list[Axis]:
     return [axis for axis in member.dims if axis in part.group.units and axis]
 
 
-def _by_unit(problem: Problem, tables: list[Table]) -> Array:
-    pairs = enumerate(zip(problem.plan.parts, problem.trimmed(tables), strict=True))
-    return xp.concatenate(
-        [table.full(unit_axes(part), problem.sizes(i)).ravel() for i, (part, table) in pairs]
-    )
+def _by_unit(problem: Problem, index: int, table: Table) -> Array:
+    return table.full(unit_axes(problem.plan.parts[index]), problem.sizes(index))
+
+
+def _units_in_line(problem: Problem, arrays: list[Array]) -> Array:
+    pairs = zip(arrays, map(unit_axes, problem.plan.parts), strict=True)
+    return xp.concatenate([problem.trimmed(*pair).ravel() for pair in pairs])
 
 
 @compiled()
-def _pointwise(problem: Problem, params: Params) -> list[Table]:
+def _pointwise(problem: Problem, params: Params) -> list[Array]:
     tables = (by_row(problem, i, params, lambda p: p.by_unit) for i in range(len(problem.counts)))
-    return [t.map(lambda v: jnp.where(problem.valid, reported(v), jnp.nan)) for t in tables]
+    arrays = (_by_unit(problem, *pair) for pair in enumerate(tables))
+    return [jnp.where(problem.valid, reported(array), jnp.nan) for array in arrays]
 
 
 def pointwise(problem: Problem, params: Params) -> Array:
-    return _by_unit(problem, _pointwise(problem.padded, params))
+    return _units_in_line(problem, _pointwise(problem.padded, params))
 
 
 @compiled_if_large()
-def _weights(problem: Problem) -> list[Table]:
-    return [block_of(problem, i, {}).weight for i in range(len(problem.plan.parts))]
+def _weights(problem: Problem) -> list[Array]:
+    indices = range(len(problem.plan.parts))
+    return [_by_unit(problem, i, block_of(problem, i, {}).weight) for i in indices]
 
 
 def unit_weights(problem: Problem) -> Array:
-    return _by_unit(problem, _weights(problem.padded))
+    return _units_in_line(problem, _weights(problem.padded))
 
 
 def resampled_units(problem: Problem) -> np.ndarray:
@@ -166,11 +170,12 @@ def join_steps(members: list[Placed], arrays: list[Array]) -> Array:
     """One site's array; in a `scan`, its first step and its later steps along one axis."""
     if not members[0].site.step:
         return arrays[0]
-    return xp.concatenate([arrays[0][None], *arrays[1:]])
+    return jnp.concatenate([arrays[0][None], *arrays[1:]])
 
 
-def _marginals(problem: Problem, params: Params, name: str, choice: Choice) -> list[Table]:
-    """For each of a latent's sites, its posterior or chosen value; if impossible, NaN or -1."""
+def _marginals(problem: Problem, params: Params, name: str, choice: Choice) -> Array:
+    """A latent's posterior or chosen value, in the site's shape. NaN or -1 where impossible."""
+    is_chosen = choice.mode in ("max", "draw")
     index, members = latent_sites(problem.plan)[name]
 
     def marginal(posterior: Posterior, member: Placed) -> Table:
@@ -179,27 +184,29 @@ def _marginals(problem: Problem, params: Params, name: str, choice: Choice) -> l
             lambda v: jnp.where(problem.valid & ~is_log_zero(v), 1.0, jnp.nan)
         )
         table = posterior.marginals[axis] * posterior.block.plates.down(possible, along)
-        if choice.mode in ("sum", "filter"):
+        if not is_chosen:
             return table
         settings = member.own.settings
         table *= Table.of(settings["low"] + jnp.arange(settings["size"]), [axis])
         return table.reduce(jnp.sum, [axis]).map(lambda v: jnp.nan_to_num(v, nan=-1).astype(int))
 
-    return by_row(problem, index, params, lambda p: [marginal(p, m) for m in members], choice)
-
-
-def _as_site(problem: Problem, name: str, tables: list[Table], by_value: bool) -> Array:
-    """In the site's own shape, followed by the axis of its values if asked."""
-    index, members = latent_sites(problem.plan)[name]
+    tables = by_row(problem, index, params, lambda p: [marginal(p, m) for m in members], choice)
     arrays = [
-        table.full([*member.dims, *[latent_axis(member.own)] * by_value], problem.sizes(index))
-        for member, table in zip(members, problem.trimmed(tables), strict=True)
+        table.full(
+            [*member.dims, *[latent_axis(member.own)] * (not is_chosen)], problem.sizes(index)
+        )
+        for member, table in zip(members, tables, strict=True)
     ]
     return join_steps(members, arrays)
 
 
+def _trimmed(problem: Problem, name: str, array: Array) -> Array:
+    first = latent_sites(problem.plan)[name][1][0]
+    return problem.trimmed(array, [None] * bool(first.site.step) + [*first.dims])
+
+
 @compiled(2, 3)
-def _posterior(problem: Problem, params: Params, name: str, filtered: bool) -> list[Table]:
+def _posterior(problem: Problem, params: Params, name: str, filtered: bool) -> Array:
     return _marginals(problem, params, name, Choice("filter" if filtered else "sum"))
 
 
@@ -216,11 +223,11 @@ def posterior(problem: Problem, params: Params, name: str, filtered: bool) -> Ar
                 f"Site {name!r} has no filtered posterior: that needs a site in a `scan`, and one "
                 "chain for each independent unit. Leave `filtered` out."
             )
-    return _as_site(problem, name, _posterior(problem.padded, params, name, filtered), True)
+    return _trimmed(problem, name, _posterior(problem.padded, params, name, filtered))
 
 
 @compiled()
-def _assignment(problem: Problem, params: Params, key: Any) -> dict[str, list[Table]]:
+def _assignment(problem: Problem, params: Params, key: Any) -> dict[str, Array]:
     choice = Choice("max" if key is None else "draw", key)
     sites = latent_sites(problem.plan).items()
     return {name: _marginals(problem, params, name, choice.fold_in(i)) for name, (i, _) in sites}
@@ -229,4 +236,4 @@ def _assignment(problem: Problem, params: Params, key: Any) -> dict[str, list[Ta
 def assignment(problem: Problem, params: Params, key: Any) -> dict[str, Array]:
     """A joint draw of the latents; with no key, their jointly most probable values."""
     found = _assignment(problem.padded, params, key)
-    return {name: _as_site(problem, name, tables, False) for name, tables in found.items()}
+    return {name: _trimmed(problem, name, array) for name, array in found.items()}

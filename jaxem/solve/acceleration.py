@@ -10,12 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxem.solve.point import Point, Space
-from jaxem.support import linalg
 from jaxem.support.arrays import float_type
-from jaxem.support.steering import dot, select, xp
+from jaxem.support.steering import dot, scan, select, xp
 from jaxem.support.thresholds import LOCAL_GAIN, MEMORY, SHORTENING, STRETCH
-
-_LOWER, _IDENTITY = np.tri(MEMORY, dtype=bool), np.eye(MEMORY, dtype=bool)
 
 
 class Memory(NamedTuple):
@@ -45,20 +42,22 @@ def learn(space: Space, memory: Memory, old: Point, new: Point, fraction: Any) -
 
 
 def leap(memory: Memory, point: Point) -> Any:
-    """The move to the predicted optimum. Each loop of L-BFGS is a triangular system."""
-    moves, falls, em_falls = (memory.changes[..., i, :] for i in range(3))
-    products = dot(moves[..., :, None, :], falls[..., None, :, :])
-    curvature = products.diagonal(0, -2, -1)
-    is_unused = _IDENTITY & (products == 0)
-    inverse = linalg.invert_lower(products * _LOWER + is_unused)
+    """The move to the predicted optimum, by the two loops of L-BFGS."""
+    moves, falls = memory.changes[..., 0, :], memory.changes[..., 1:, :]
+    curvatures = dot(moves, falls[..., 0, :])
+    scaled = xp.where(curvatures > 0, 1 / curvatures, 0)
 
-    def times(matrix: Any, vector: Any) -> Any:
-        return dot(matrix, vector[..., None, :])
+    # EM's matrix is known only by what it does to gradients, so its product is carried along.
+    def inwards(pair: Any, age: Any) -> tuple[Any, Any]:
+        weight = scaled[..., age] * dot(moves[..., age, :], pair[..., 0, :])
+        return pair - weight[..., None, None] * falls[..., age, :, :], weight
 
-    inwards = times(inverse, times(moves, point.gradient))
-    move = point.em_move - times(em_falls.mT, inwards)
-    outwards = times(inverse.mT, curvature * inwards - times(falls, move))
-    return (move + times(moves.mT, outwards)) * memory.stretch[..., None]
+    def outwards(move: Any, age: Any) -> tuple[Any, None]:
+        weight = weights[age] - scaled[..., age] * dot(falls[..., age, 0, :], move)
+        return move + weight[..., None] * moves[..., age, :], None
+
+    pair, weights = scan(inwards, xp.stack([point.gradient, point.em_move], -2), np.arange(MEMORY))
+    return scan(outwards, pair[..., 1, :], np.arange(MEMORY)[::-1])[0] * memory.stretch[..., None]
 
 
 def brackets(space: Space, widths: Any, old: Point, new: Point, is_kept: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxem.algorithm import Step
-from jaxem.mstep.coordinates import Coordinates, Params
+from jaxem.mstep.coordinates import Params
 from jaxem.passes.problem import Problem
 from jaxem.solve import acceleration, stopping
 from jaxem.solve.acceleration import Memory
@@ -19,11 +19,22 @@ from jaxem.solve.stepping import Stepper
 from jaxem.solve.stopping import Settings
 from jaxem.support import thresholds
 from jaxem.support.arrays import epsilon, float_type, under_transform
-from jaxem.support.compiling import compiled
-from jaxem.support.steering import anywhere, dot, on_host, possibly, put, repeat, select, xp
+from jaxem.support.compiling import SMALL_WORK, compiled
+from jaxem.support.steering import (
+    anywhere,
+    dot,
+    each,
+    on_host,
+    possibly,
+    put,
+    repeat,
+    select,
+    take,
+    xp,
+)
 
-MOST_ON_HOST = 2048
-"""With more coordinates than this, steering is real arithmetic, and is worth compiling."""
+STRETCH_WORK, STRETCH_PASSES = 2e8, 64
+"""The most that a compiled loop does at a time, so that progress shows and Ctrl-C is heard."""
 
 Watch = Callable[[Any, Any], None]
 """Is shown the best objective, and the number of new passes."""
@@ -158,13 +169,6 @@ def _params_of(space: Space, point: Point, trial: Trial) -> Params:
     return params | {name: moved[name] for name in space.on_rows}
 
 
-def space_for(problem: Problem, settings: Settings) -> Space:
-    """A set number of textbook steps needs no coordinates and no slopes."""
-    space = Space.of(problem)
-    is_textbook = not (settings.accelerate or settings.tol or problem.plan.groups.numerical)
-    return space._replace(coordinates=Coordinates({})) if is_textbook else space
-
-
 def begin(space: Space, params: Params, room: int, batch: tuple[int, ...] = ()) -> Run:
     """A run that has taken no pass, with `room` for so many objectives."""
     point = before_start(space, params, batch)
@@ -194,31 +198,61 @@ def resumed(run: Run, settings: Settings, wanted: Any = np.True_) -> Run:
     return run._replace(state=state._replace(status=status))
 
 
-@compiled(work=lambda problem, settings, state, _: state.memory.changes.size)
-def _compiled_advance(problem: Problem, settings: Settings, state: State, step: Step) -> State:
-    return advance(Space.of(problem), settings, state, step)
-
-
 def climb(stepper: Stepper, space: Space, run: Run, settings: Settings, watch: Watch) -> Run:
     """Iterate until every start has stopped."""
-    starts = np.indices(np.shape(run.state.steps))
-    is_large = space.coordinates.size > MOST_ON_HOST and not under_transform()
+    if under_transform() and np.ndim(run.state.steps):  # compiled, they are quicker one by one
+        return each(
+            lambda i: climb(stepper.of_start(i), space, take(run, i), settings, watch),
+            len(run.history),
+        )
+    starts, last = np.indices(np.shape(run.state.steps)), run.history.shape[-1] - 1
+    # Steering a pass in NumPy takes as long as a small pass, and compiling it a thousand. That pays
+    # on large data, and for a set number of steps, which need little steering.
+    problem = stepper.problem
+    is_compiled = stepper.is_one_call and (problem.work > SMALL_WORK or not settings.tol)
 
     def is_running(run: Run) -> Any:
         running = run.state.status == RUNNING
         return anywhere(running) if under_transform() else possibly(running)
 
-    def iterate(run: Run) -> Run:
-        running = run.state.status == RUNNING
-        step = stepper(run.state.trial.params, running)
-        if is_large:
-            state = on_host(_compiled_advance(stepper.problem, settings, run.state, step))
+    def go_on(run: Run) -> Run:
+        if is_compiled and not under_transform():
+            found = _stretch(problem, run.state, settings, space.coordinates.size > 0)
+            state, steps, objectives = on_host(found)
         else:
-            state = advance(space, settings, run.state, step)
-        state = select(running, state, run.state)
-        if not under_transform():
-            watch(state.point.objective, np.count_nonzero(running))
-        place = xp.minimum(state.steps, run.history.shape[-1] - 1)
-        return Run(state, put(run.history, (*starts, place), state.point.objective))
+            state = _next_state(stepper, space, settings, run.state)
+            steps, objectives = state.steps, state.point.objective
+        watch(state.point.objective, (state.passes - run.state.passes).sum())
+        return Run(state, put(run.history, (*starts, xp.minimum(steps, last)), objectives))
 
-    return repeat(is_running, iterate, run)
+    return repeat(is_running, go_on, run)
+
+
+def _next_state(stepper: Stepper, space: Space, settings: Settings, state: State) -> State:
+    running = state.status == RUNNING
+    step = stepper(state.trial.params, running)
+    return select(running, advance(space, settings, state, step), state)
+
+
+@compiled(3)
+def _stretch(problem: Problem, state: State, settings: Settings, has_slopes: bool) -> Any:
+    """Some passes of one start, with the step count and the objective after each."""
+    space = Space.of(problem, has_slopes)
+    first, count = state.passes, int(np.clip(STRETCH_WORK // problem.work, 1, STRETCH_PASSES))
+
+    def one_pass(carry: Any) -> Any:
+        state, steps, objectives = carry
+        is_later = np.arange(count) >= state.passes - first
+        state = advance(space, settings, state, Stepper(problem)(state.trial.params, np.True_))
+        return (
+            state,
+            xp.where(is_later, state.steps, steps),
+            xp.where(is_later, state.point.objective, objectives),
+        )
+
+    def goes_on(carry: Any) -> Any:
+        return (carry[0].status == RUNNING) & (carry[0].passes < first + count)
+
+    return repeat(
+        goes_on, one_pass, (state, np.zeros(count, np.int32), np.zeros(count, float_type()))
+    )

@@ -25,10 +25,9 @@ class Space(NamedTuple):
     sample_size: Any
 
     @staticmethod
-    def of(problem: Problem) -> "Space":
-        plan = problem.plan
-        size = on_host(problem.sample_size)[()]
-        return Space(problem.coordinates, plan.updates, plan.groups.on_rows, size)
+    def of(problem: Problem, has_slopes: bool = True) -> "Space":
+        coordinates, plan = problem.coordinates if has_slopes else Coordinates({}), problem.plan
+        return Space(coordinates, plan.updates, plan.groups.on_rows, on_host(problem.sample_size))
 
 
 class Point(NamedTuple):

@@ -15,7 +15,7 @@ from jaxem.program.layout import Placed, latent_axis
 from jaxem.support import linalg
 from jaxem.support.arrays import float_type, held, under_transform
 from jaxem.support.compiling import compiled_if_large
-from jaxem.support.steering import each, put, repeat, select, uniform, xp
+from jaxem.support.steering import each, repeat, scan, select, uniform, xp
 from jaxem.support.tables import Axis, Kind, Sizes, Table, combine, keep
 from jaxem.support.thresholds import CANDIDATES, FLAT_FEATURE, LLOYD_STEPS, MAX_WHITENED
 from jaxem.terms.base import F, Rows, Term
@@ -105,13 +105,12 @@ def _cluster(points: Any, draws: Any, is_careful: Any) -> Any:
     def distances(centres: Any) -> Any:
         return lengths + (centres**2).sum(1, keepdims=True) - 2 * centres @ points
 
-    def add(carry: Any) -> Any:
-        number, centres, nearest = carry
+    def add(nearest: Any, number: Any) -> tuple[Any, Any]:
         mass = xp.where(number == 0, 1, xp.maximum(nearest, 0)).cumsum()
         chosen = points.T[(mass < mass[-1] * draws[number][:, None]).sum(1)]
         options = xp.minimum(nearest, distances(chosen))
         best = options.sum(1).argmin() * is_careful
-        return number + 1, put(centres, number, chosen[best]), options[best]
+        return options[best], chosen[best]
 
     def refine(carry: Any) -> Any:
         number, centres = carry
@@ -119,8 +118,7 @@ def _cluster(points: Any, draws: Any, is_careful: Any) -> Any:
         sizes = members.sum(1, keepdims=True)
         return number + 1, xp.where(sizes > 0, members @ points.T / sizes, centres)
 
-    start = 0, np.zeros((count, len(points)), points.dtype), lengths + np.inf
-    centres = repeat(lambda carry: carry[0] < count, add, start)[1]
+    centres = scan(add, lengths + np.inf, np.arange(count))[1]
     centres = repeat(lambda carry: carry[0] < LLOYD_STEPS * is_careful, refine, (0, centres))[1]
     # In order, for constraints and structural zeros that give the labels an order.
     return distances(centres[xp.argsort(centres.sum(1))]).argmin(0)
@@ -146,11 +144,12 @@ def _labels(features: Features, member: Placed, sizes: Sizes, turn: Any, draw: A
 
 def draw_seeds(problem: Problem, key: Any, count: int) -> Seeds:
     """For `problem.padded`, with a first axis over so many starts."""
-    observations = problem.trimmed(_observations(problem.padded))
+    observations = _observations(problem.padded)
 
     def draw(index: int, place: int, member: Placed) -> Table:
         sizes, axes = problem.sizes(index), _axes(member)
         table = observations[latent_axis(member.own)]
+        table = Table(problem.trimmed(table.values, table.axes), table.axes)
         values = table.full([F, *axes], {F: 1} | table.sizes | sizes)
         features, own_key = _standardised(values.reshape(len(values), -1)), (*key, index, place)
 

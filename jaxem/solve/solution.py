@@ -12,7 +12,7 @@ from jaxem.passes import queries
 from jaxem.passes.batches import Batches
 from jaxem.passes.blocks import shard
 from jaxem.passes.problem import Problem
-from jaxem.solve.climb import Run, Watch, begin, climb, resumed, space_for
+from jaxem.solve.climb import Run, Watch, begin, climb, resumed
 from jaxem.solve.information import at_optimum
 from jaxem.solve.point import Space
 from jaxem.solve.search import FAILED, SOUND, default_starts, grade, search
@@ -120,7 +120,9 @@ def _words(key: Array) -> Any:
 def _run(
     stepper: Stepper, params: Params, settings: Settings, room: int, watch: Watch = unwatched
 ) -> Run:
-    space = space_for(stepper.problem, settings)
+    # A set number of textbook steps needs no coordinates and no slopes.
+    has_slopes = settings.accelerate or settings.tol or stepper.problem.plan.groups.numerical
+    space = Space.of(stepper.problem, bool(has_slopes))
     return climb(stepper, space, begin(space, params, room), settings, watch)
 
 

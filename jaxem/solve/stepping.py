@@ -15,8 +15,9 @@ from jaxem.passes.batches import Batches
 from jaxem.passes.cores import on_cores, useful_cores
 from jaxem.passes.posterior import Seeds
 from jaxem.passes.problem import Problem
+from jaxem.support.arrays import under_transform
 from jaxem.support.compiling import compiled
-from jaxem.support.steering import Packed, on_host, xp
+from jaxem.support.steering import Packed, on_host, take
 
 
 @compiled()
@@ -46,7 +47,7 @@ def _em_steps(
     return Packed(lax.fori_loop(0, count, add, empty), like.layout)
 
 
-_e_step = compiled()(e_step)
+_nested_em_step, _e_step = compiled()(em_step), compiled()(e_step)
 
 
 @compiled(work=lambda problem, params, _: 100 * problem.coordinates.size)
@@ -61,20 +62,30 @@ class Stepper:
     lanes: int = 0
     """If not 0, the number of starts that its compiled code has room for."""
     seeds: Seeds | None = None
-    """With a first axis over the lanes."""
+    """With a first axis over the lanes, if there are any."""
     batches: Batches | None = None
+
+    @property
+    def is_one_call(self) -> bool:
+        """Whether it takes a single start, by code that can stand in a compiled loop."""
+        return not (self.lanes or self.batches) and useful_cores(self.problem) == 1
+
+    def of_start(self, start: Any) -> "Stepper":
+        return Stepper(self.problem, seeds=take(self.seeds, start))
 
     def __call__(self, params: Params, running: Any) -> Step:
         """The step of each start. That of one which is not `running` means nothing."""
+        if self.is_one_call and under_transform():
+            return _nested_em_step(self.problem, params, self.seeds)
         problem, packed = self.problem, Packed.of(params, running.shape)
         if self.lanes:
             step = self._in_lanes(packed, running)
+        elif self.is_one_call:
+            step = _em_step(problem, packed)
         elif self.batches:
             step = _m_step(problem, packed, self.batches.total(_e_step, params))
-        elif useful_cores(problem) > 1:
-            step = _m_step(problem, packed, on_cores(_e_step, problem, params))
         else:
-            step = _em_step(problem, packed)
+            step = _m_step(problem, packed, on_cores(_e_step, problem, params))
         return Packed(on_host(step.vector), step.layout).unpack()
 
     def _in_lanes(self, params: Packed, running: Any) -> Packed:
@@ -82,6 +93,6 @@ class Stepper:
         flat = running.reshape(-1)
         lanes = np.arange(self.lanes) % flat.size
         params = Packed(params.vector.reshape(flat.size, -1)[lanes], params.layout)
-        starts = xp.argsort(~flat, stable=True)[lanes].astype(np.uint32)
+        starts = np.argsort(~flat, stable=True)[lanes].astype(np.uint32)
         steps = _em_steps(self.problem, self.seeds, params, starts, flat.sum())
         return Packed(on_host(steps.vector)[: flat.size].reshape(*running.shape, -1), steps.layout)

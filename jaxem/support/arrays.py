@@ -91,7 +91,7 @@ def result(tree: Any) -> Any:
     """Hand arrays to the caller with all their digits. Call it outside `precision`."""
 
     def convert(leaf: Any) -> Any:
-        if isinstance(leaf, jax.core.Tracer):
+        if isinstance(leaf, jax.core.Tracer | np.int32):  # a count or a status needs no device
             return leaf
         held = jax.dtypes.canonicalize_dtype(leaf.dtype)
         if held == leaf.dtype:

@@ -30,7 +30,9 @@ def gradient_and_hessian(function: Callable[[Array], Array], x: Array) -> tuple[
     """In the last axis of `x`. Along any others the function must be a sum of separate parts."""
     gradient, curve = jax.linearize(jax.grad(function), x)
     size = x.shape[-1]
-    batch = next(n for n in range(min(size, DIRECTIONS_AT_ONCE), 0, -1) if size % n == 0)
+    # Equal batches compile once; one that is never full needs no loop.
+    divisors = (n for n in range(DIRECTIONS_AT_ONCE, 0, -1) if size % n == 0)
+    batch = next(divisors) if size >= DIRECTIONS_AT_ONCE else DIRECTIONS_AT_ONCE
     directions = jnp.eye(size, dtype=x.dtype)
     columns = lax.map(lambda e: curve(jnp.broadcast_to(e, x.shape)), directions, batch_size=batch)
     return gradient, jnp.moveaxis(columns, 0, -1)

@@ -31,7 +31,7 @@ xp: Any = _ArrayModule()
 
 def on_host(tree: T) -> T:
     """With NumPy arrays for all that is not traced."""
-    return jax.tree.map(lambda a: a if isinstance(a, jax.core.Tracer) else np.asarray(a), tree)
+    return jax.tree.map(lambda a: a if isinstance(a, jax.core.Tracer) else np.asarray(a)[()], tree)
 
 
 def without_slope(value: Any) -> Any:
@@ -92,11 +92,20 @@ def repeat(condition: Callable[[T], Any], body: Callable[[T], T], value: T) -> T
     return value
 
 
+def scan(step: Callable[[T, Any], tuple[T, Any]], carry: T, numbers: np.ndarray) -> tuple[T, Any]:
+    """As `lax.scan`."""
+    if under_transform():
+        return lax.scan(step, carry, numbers)
+    outputs = []
+    for number in numbers.tolist():
+        carry, output = step(carry, number)
+        outputs.append(output)
+    return carry, jax.tree.map(lambda *parts: np.array(parts), *outputs)
+
+
 def each(function: Callable[[Any], T], count: int) -> T:
     """The results for 0, 1, ... `count` - 1, stacked."""
-    if under_transform():
-        return lax.map(function, np.arange(count))
-    return jax.tree.map(lambda *parts: np.stack(parts), *on_host([*map(function, range(count))]))
+    return scan(lambda _, number: (None, function(number)), None, np.arange(count))[1]
 
 
 def _mixed(bits: Any) -> Any:

@@ -115,10 +115,6 @@ class Table:
         return combine(operator.mul, self, other)
 
 
-def on_tables(function: Callable[[Table], Table], tree: Any) -> Any:
-    return jax.tree.map(function, tree, is_leaf=lambda node: isinstance(node, Table))
-
-
 def union(*tables: Table) -> tuple[Axis, ...]:
     return tuple(sorted({axis for table in tables for axis in table.axes}))
 
