@@ -16,6 +16,7 @@ from jaxem.program import graph
 from jaxem.program.graph import Node
 from jaxem.program.jaxprs import from_jaxpr
 from jaxem.program.sites import Site
+from jaxem.support.compiling import compiled
 from jaxem.support.errors import ModelError
 
 Earlier = Callable[[list[Node], int], dict[Node, Any]]
@@ -47,10 +48,18 @@ class StepGraph:
         return graph.evaluate(results, self.captured | known | inputs)
 
     def at_each_step(self, results: Any, known: dict[Node, Any], inputs: Any) -> Any:
-        def at_step(values: list[Any], current: Any) -> Any:
-            return self.run(results, dict(zip(known, values, strict=True)), current)
+        nodes, structure = jax.tree.flatten(results)
+        keys = tuple(self.captured), (*known, *self.inputs)
+        series = [*known.values(), *jax.tree.leaves(inputs)]
+        return structure.unflatten(_by_step(tuple(nodes), keys, [*self.captured.values()], series))
 
-        return jax.vmap(at_step)(list(known.values()), inputs)
+
+@compiled(0, 1, work=lambda *_: 0)  # so that each later reading of the model reuses this trace
+def _by_step(nodes: tuple[Node, ...], keys: Any, shared: list[Any], series: list[Any]) -> Any:
+    def at_step(own: list[Any]) -> Any:
+        return graph.evaluate(nodes, dict(zip(keys[0] + keys[1], shared + own, strict=True)))
+
+    return jax.vmap(at_step)(series)
 
 
 class Carries:

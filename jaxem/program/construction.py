@@ -102,7 +102,7 @@ def _given(owner: type, name: str, value: Any, ndim: int, summed: int) -> Iterat
             yield Given(owner=owner, name=name, value=value)
     elif is_traced(value) or not is_plainly_valid(constraint, value):
         value = promote(value, ndim + summed + constraint.event_dim)
-        yield Given(owner=owner, name=name, summed=summed, value=value)
+        yield Given(owner=owner, name=name, value=value)
 
 
 def is_plainly_valid(constraint: Any, value: Any) -> bool:

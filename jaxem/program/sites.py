@@ -32,8 +32,6 @@ class Given:
 
     owner: type = static()
     name: str = static()
-    summed: int = static(default=0)
-    """How many of its last batch axes lie within one element of the site."""
     repeated: int = static(default=0)
     """How many of the site's last axes it lacks."""
     value: Any

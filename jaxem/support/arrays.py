@@ -13,8 +13,8 @@ from jax.extend.core import get_opaque_trace_state
 from jaxem.support.errors import DataError
 
 _ALIGNMENT = 64
-_SPACES: "weakref.WeakValueDictionary[int, np.ndarray]" = weakref.WeakValueDictionary()
-"""The memory behind each held array, by the array's address."""
+_SPACES: "weakref.WeakValueDictionary[Any, np.ndarray]" = weakref.WeakValueDictionary()
+"""The memory behind each held array, by its `_identity`."""
 
 with jax.core.eval_context():
     _NO_TRANSFORM = get_opaque_trace_state()
@@ -113,9 +113,14 @@ def held(array: Any) -> Any:
     space = np.empty(array.nbytes + array.nbytes // 8 + _ALIGNMENT, np.uint8)
     copy = _view(space, array.shape, array.dtype)
     copy[...] = array
-    _SPACES[copy.ctypes.data] = space
+    _SPACES[_identity(copy)] = space
     with jax.core.eval_context():
         return jax.device_put(copy)
+
+
+def _identity(array: np.ndarray) -> Any:
+    """The address alone would also match a view of the array's first entries."""
+    return array.ctypes.data, array.shape, array.strides, array.dtype
 
 
 def _view(space: np.ndarray, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -128,7 +133,7 @@ def extended(array: Any, dim: int, length: int) -> Any:
     if count == length or is_traced(array):
         return array if count == length else array.take(np.arange(length), dim, mode="clip")
     array = np.asarray(array)
-    space = _SPACES.get(array.ctypes.data)
+    space = _SPACES.get(_identity(array))
     if dim or space is None or array.nbytes // count * length + _ALIGNMENT > space.size:
         return held(array.take(np.arange(length), dim, mode="clip"))
     longer = _view(space, (length, *array.shape[1:]), array.dtype)  # `held` left room for this

@@ -60,9 +60,10 @@ def _trace(job: _Job) -> tuple[Any, Any, int]:
     examples = (jax.ShapeDtypeStruct(*k) if isinstance(k, tuple) else k() for k in job.kinds)
     closed, results = jax.make_jaxpr(job.jit(), return_shape=True)(*examples)
     steps = list(equations(closed))
-    largest = max((each.aval.size for step in steps for each in step.outvars), default=0)
-    is_known = all(step.primitive.name in OPERATIONS for step in steps)
-    return closed if is_known else None, jax.tree.structure(results), largest
+    sizes = [each.aval.size for step in steps for each in (*step.invars, *step.outvars)]
+    # An empty array has no maximum in NumPy.
+    is_known = all(sizes) and all(step.primitive.name in OPERATIONS for step in steps)
+    return closed if is_known else None, jax.tree.structure(results), max(sizes, default=0)
 
 
 def compiled(

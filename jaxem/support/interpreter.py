@@ -54,13 +54,15 @@ def _slice(x: Any, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
 
 
 def _divide(x: Any, y: Any, **_: Any) -> Any:
-    return x / y if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
+    return (
+        x / y if x.dtype.kind == "f" else np.where(y == 0, np.invert(y), (x - np.fmod(x, y)) // y)
+    )
 
 
 _SAME_NAME = "abs add ceil cos exp floor log log1p sign sin sqrt square tanh"
 _ELEMENTWISE: dict[str, Any] = {name: getattr(np, name) for name in _SAME_NAME.split()}
 _ELEMENTWISE |= {"sub": np.subtract, "mul": np.multiply, "neg": np.negative, "pow": np.power}
-_ELEMENTWISE |= {"and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert, "rem": np.fmod}
+_ELEMENTWISE |= {"and": np.bitwise_and, "or": np.bitwise_or, "not": np.invert}
 _ELEMENTWISE |= {"eq": np.equal, "lt": np.less, "le": np.less_equal, "min": np.minimum}
 _ELEMENTWISE |= {"ne": np.not_equal, "gt": np.greater, "ge": np.greater_equal, "max": np.maximum}
 _ELEMENTWISE |= {"is_finite": np.isfinite, "lgamma": special.gammaln, "logistic": special.expit}
@@ -77,6 +79,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "gather": _gather,
     "integer_pow": lambda x, y: x**y,
     "iota": lambda shape, dimension, **_: _placed(np.arange(shape[dimension]), shape, [dimension]),
+    "rem": lambda x, y: np.where((y == 0) & (x.dtype.kind != "f"), x, np.fmod(x, y)),
+    "rev": lambda x, dimensions: np.flip(x, dimensions),
     "reshape": lambda x, new_sizes, **s: x.transpose(s["dimensions"] or range(x.ndim)).reshape(
         new_sizes
     ),
