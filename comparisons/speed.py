@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import calls, chains, features, fits, passes, report, scale
+from benchmarks import calls, chains, features, first, fits, passes, report, scale
 from benchmarks.rows import Row
 
 SECTIONS = {
@@ -24,6 +24,7 @@ SECTIONS = {
     "chains": chains,
     "features": features,
     "fits": fits,
+    "first": first,
     "calls": calls,
     "scale": scale,
 }
