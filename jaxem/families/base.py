@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxem.support.arrays import float_type
+from jaxem.support.thresholds import LOG_ZERO_SHARE
 
 Arguments = Mapping[str, Array]
 
@@ -24,7 +25,7 @@ def smallest() -> float:
 
 
 def is_log_zero(log_value: Any) -> Any:
-    return log_value <= 1e-6 * log_zero()
+    return log_value <= LOG_ZERO_SHARE * log_zero()
 
 
 def reported(log_value: Array) -> Array:

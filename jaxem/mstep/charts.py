@@ -18,7 +18,15 @@ from jaxem.program.supports import bijection, satisfies
 from jaxem.support import linalg
 from jaxem.support.compiling import compiled_if_large
 from jaxem.support.steering import on_host, without_slope, xp
-from jaxem.support.thresholds import BOUNDARY, GAP, GIVEN_ROUNDING, LEAST_GAP, NUDGE, SIMPLEX_SLACK
+from jaxem.support.thresholds import (
+    BOUNDARY,
+    GAP,
+    GIVEN_ROUNDING,
+    INTERVAL_SLACK,
+    LEAST_GAP,
+    NUDGE,
+    SIMPLEX_SLACK,
+)
 
 
 @dataclass(frozen=True)
@@ -138,7 +146,7 @@ class Interval(Chart):
 
     def contains(self, value: np.ndarray) -> Any:
         low, high = map(np.asarray, self._ends)
-        slack = GIVEN_ROUNDING * abs(value) + 1e-12 * (high - low) if self.detail else 0
+        slack = GIVEN_ROUNDING * abs(value) + INTERVAL_SLACK * (high - low) if self.detail else 0
         return (value >= low - slack) & (value <= high + slack)
 
     def start(self, value: Array, floor: Array) -> Array:

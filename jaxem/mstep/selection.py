@@ -16,10 +16,10 @@ from jaxem.program import Description, graph
 from jaxem.program.algebra import Affine, affine
 from jaxem.program.graph import Node
 from jaxem.program.read import Constants
-from jaxem.support.arrays import epsilon, float_type, is_traced
+from jaxem.support.arrays import float_type, is_traced
 from jaxem.support.compiling import compiled_if_large
 from jaxem.support.errors import ModelError
-from jaxem.support.thresholds import SIMPLEX_SLACK
+from jaxem.support.thresholds import PROBE_SIZE, SAME_ENTRY, SIMPLEX_SLACK
 from jaxem.terms.base import Term
 from jaxem.terms.scope import Scope
 
@@ -59,7 +59,7 @@ class Argument:
     @functools.cached_property
     def points(self) -> np.ndarray:
         """Tags that name each entry, and small random values beside which any offset shows."""
-        random = np.random.default_rng(0).uniform(1, 2, self.count) * 1e-9
+        random = np.random.default_rng(0).uniform(1, 2, self.count) * PROBE_SIZE
         return np.stack([np.arange(1, self.count + 1), random])
 
     def inputs(self) -> list[np.ndarray]:
@@ -79,7 +79,7 @@ class Argument:
         if self.form is None or not self.reads or not np.isfinite(values[:2]).all():
             return None
         index = np.clip(np.rint(tags), 1, self.count).astype(np.int64) - 1
-        close = np.isclose(values[:2], self.points[:, index], rtol=16 * epsilon(), atol=0).all(0)
+        close = np.isclose(values[:2], self.points[:, index], rtol=SAME_ENTRY(), atol=0).all(0)
         fixed = tags == random
         if not (close | fixed).all():
             return None

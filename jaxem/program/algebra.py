@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxem.families.base import log_zero
 from jaxem.program.graph import MOVES, SUMS, Node, alter, walk
 from jaxem.program.jaxprs import derive
+from jaxem.support.thresholds import LOG_ZERO_SHARE
 
 _PRODUCTS = frozenset({"mul", "dot_general"})
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
@@ -69,7 +70,7 @@ def magnitude(root: Node) -> Node:
         inputs = [magnitude(n) if n.dtype == root.dtype else n for n in root.inputs]
         return alter(root, inputs, root.shape)
     # The stand-in for log 0 is exact.
-    return derive(lambda value: jnp.where(value > 1e-6 * log_zero(), abs(value), 0), root)
+    return derive(lambda value: jnp.where(value > LOG_ZERO_SHARE * log_zero(), abs(value), 0), root)
 
 
 def _exponent(node: Node) -> float | None:

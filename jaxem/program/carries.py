@@ -51,7 +51,8 @@ class StepGraph:
         nodes, structure = jax.tree.flatten(results)
         keys = tuple(self.captured), (*known, *self.inputs)
         series = [*known.values(), *jax.tree.leaves(inputs)]
-        return structure.unflatten(_by_step(tuple(nodes), keys, [*self.captured.values()], series))
+        values = _by_step(tuple(nodes), keys, [*self.captured.values()], series)
+        return jax.tree.unflatten(structure, values)
 
 
 @compiled(0, 1, work=lambda *_: 0)  # so that each later reading of the model reuses this trace

@@ -12,7 +12,15 @@ import numpy as np
 from jaxem.solve.point import Point, Space
 from jaxem.support.arrays import float_type
 from jaxem.support.steering import dot, scan, select, xp
-from jaxem.support.thresholds import LOCAL_GAIN, MEMORY, SHORTENING, STRETCH
+from jaxem.support.thresholds import LOCAL_GAIN, MEMORY, SHORTENING, SHORTEST_LEAP, STRETCH
+
+
+class Move(NamedTuple):
+    is_leap: Any
+    """Whether to take the leap, and not EM's step."""
+    leap: Any
+    fraction: Any
+    """How much of it to take."""
 
 
 class Memory(NamedTuple):
@@ -22,8 +30,8 @@ class Memory(NamedTuple):
     """How much EM's move is lengthened, where there is no curvature to go by."""
 
     @staticmethod
-    def empty(size: int, batch: tuple[int, ...]) -> "Memory":
-        changes = np.zeros((*batch, MEMORY, 3, size), float_type())
+    def empty(space: Space, batch: tuple[int, ...]) -> "Memory":
+        changes = np.zeros((*batch, MEMORY, 3, space.coordinates.size), float_type())
         return Memory(changes, np.ones(batch, float_type())[()])
 
 
@@ -35,13 +43,31 @@ def learn(space: Space, memory: Memory, old: Point, new: Point, fraction: Any) -
     latest = xp.concatenate([move, fall, old.em_move - new.em_move], axis=-1)
     latest = latest.reshape(*move.shape[:-1], 1, 3, move.shape[-1])
     changes = xp.concatenate([latest, memory.changes[..., :-1, :, :]], axis=-3)
-    empty = Memory.empty(move.shape[-1], ())
     # Where the objective curves upwards, as when leaving a saddle, lengthen EM's own step.
-    stretch = select(is_local & ~is_concave, STRETCH * memory.stretch * fraction, empty.stretch)
+    stretch = select(is_local & ~is_concave, STRETCH * memory.stretch * fraction, 1 + 0 * fraction)
     return Memory(select(is_local & is_concave, changes, xp.zeros_like(changes)), stretch)
 
 
-def leap(memory: Memory, point: Point) -> Any:
+def aim(space: Space, memory: Memory, point: Point) -> tuple[Move, Any]:
+    """A leap if that promises more than EM's step, and the objective's slope along the move."""
+    leap = _quasi_newton(memory, point)
+    slope, em_slope = dot(point.gradient, leap), dot(point.gradient, point.em_move)
+    is_leap = (slope > em_slope) & (slope < np.inf)
+    if space.on_rows:
+        leap = space.coordinates.restrained(leap * (point.gradient != 0))
+        is_leap &= ~(point.kinked & (point.em_move != 0)).any(-1)
+    return Move(is_leap, leap, xp.ones_like(slope)[()]), select(is_leap, slope, em_slope)
+
+
+def retreat(space: Space, move: Move, memory: Memory) -> tuple[Move, Memory]:
+    """After a rejection, a shorter move. A leap that is already short gives way to EM's step."""
+    gives_up = move.is_leap & (move.fraction < SHORTEST_LEAP)
+    empty = Memory.empty(space, np.shape(gives_up))
+    fraction = select(gives_up, empty.stretch, move.fraction / SHORTENING)
+    return Move(move.is_leap & ~gives_up, move.leap, fraction), select(gives_up, empty, memory)
+
+
+def _quasi_newton(memory: Memory, point: Point) -> Any:
     """The move to the predicted optimum, by the two loops of L-BFGS."""
     moves, falls = memory.changes[..., 0, :], memory.changes[..., 1:, :]
     curvatures = dot(moves, falls[..., 0, :])
@@ -66,3 +92,10 @@ def brackets(space: Space, widths: Any, old: Point, new: Point, is_kept: Any) ->
     first = xp.where(new.gradient != 0, space.sample_size / abs(new.gradient), 0)
     later = xp.where(has_turned, widths / SHORTENING, widths + widths * is_kept[..., None])
     return xp.where(widths > 0, later, first) * new.kinked
+
+
+def bracketed(point: Point, widths: Any) -> Point:
+    """With EM's move filled in for the kinked coordinates, which Newton's method left alone."""
+    return point._replace(
+        em_move=xp.where(point.kinked, xp.sign(point.gradient) * widths, point.em_move)
+    )

@@ -24,7 +24,7 @@ from jaxem.solve.subsample import subsample
 from jaxem.support.arrays import under_transform
 from jaxem.support.compiling import compiled
 from jaxem.support.steering import on_host, repeat, select, take, xp
-from jaxem.support.thresholds import FINISHERS
+from jaxem.support.thresholds import LEADERS
 
 TRACK = 64
 """How many steps of each start are kept for plotting."""
@@ -108,7 +108,7 @@ def _solve(
         return _run(stepper, interior(problem, params, floor), settings, room, watch), carry[1] + 1
 
     def has_failed(carry: tuple[Run, Any]) -> Any:
-        return (carry[1] < min(count, FINISHERS - 1)) & (grade(carry[0]) >= FAILED)
+        return (carry[1] < min(count, LEADERS)) & (grade(carry[0]) >= FAILED)
 
     return _solution(repeat(has_failed, run_next, run_next((None, 0)))[0], room, starts)
 
@@ -138,7 +138,7 @@ def _solution(run: Run, room: int, starts: Starts | None = None) -> Solution:
         num_passes=state.passes,
         starts=starts or Starts(history[None, :TRACK], point.objective[None], is_sound[None]),
         status=state.status,
-        last_trial=state.trial.params,
+        last_trial=state.trial,
     )
 
 

@@ -22,6 +22,20 @@ class Settings(NamedTuple):
     tol: Any
 
 
+class Distances(NamedTuple):
+    """To the optimum, in the objective's units, as estimated at the last two steps."""
+
+    now: Any
+    before: Any
+    num_lifts: Any
+
+    def then(self, distance: Any) -> "Distances":
+        return self._replace(now=distance, before=self.now)
+
+    def are_within(self, tol: Any) -> Any:
+        return (tol > 0) & (self.now <= tol) & (self.before <= tol)
+
+
 class Verdict(NamedTuple):
     """On the last trial."""
 
@@ -51,13 +65,18 @@ def distance(point: Point, slope: Any) -> Any:
     return gain * ~(gain <= hidden + thresholds.DENSITY_MARGIN * health.density_error)
 
 
-def lift(point: Point, coordinates: Coordinates) -> Any:
+def is_rounding(gain: Any, point: Point) -> Any:
+    return gain <= point.health.rounding + thresholds.DENSITY_MARGIN**2 * point.health.density_error
+
+
+def lift(point: Point, coordinates: Coordinates, num_lifts: Any) -> Any:
     """A move for probabilities that EM raises, but that are too small to show in the objective."""
     low, high = coordinates.edges
     side = xp.sign((high - point.x) - (point.x - low))
     gap = xp.minimum(point.x - low, high - point.x)
     is_growing = side * point.em_move > max(thresholds.GROWTH, thresholds.GROWTH_ROUNDING()) * gap
     move = side * xp.maximum(thresholds.LIFT_FACTOR * gap, thresholds.LEAST_LIFT)
+    is_growing &= (num_lifts < thresholds.MAX_LIFTS)[..., None]
     return xp.where(is_growing & (gap > 0) & (gap < thresholds.NEAR_EDGE), move, 0)
 
 
@@ -69,10 +88,15 @@ def is_leaving_an_edge(old: Point, new: Point, coordinates: Coordinates) -> Any:
 
 
 def status(
-    point: Point, verdict: Verdict, distance: Any, is_stuck: Any, steps: Any, settings: Settings
+    point: Point,
+    verdict: Verdict,
+    distances: Distances,
+    is_stuck: Any,
+    steps: Any,
+    settings: Settings,
 ) -> Any:
-    """`distance` is the larger of the last two. A run `is_stuck` if even a plain step fails."""
-    has_arrived = (settings.tol > 0) & (distance <= settings.tol)
+    """The first ending that holds. A run `is_stuck` if even EM's own step fails."""
+    has_arrived = distances.are_within(settings.tol)
     endings = {
         Status.COLLAPSED: verdict.has_collapsed,
         Status.NOT_FINITE: verdict.is_broken & (is_stuck | verdict.is_kept),

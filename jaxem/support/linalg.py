@@ -19,7 +19,7 @@ from jaxem.support.arrays import under_transform
 UNSPLIT_WORK = 10_000
 """A batch's count times its size cubed, safely under what jaxlib splits."""
 DIRECTIONS_AT_ONCE = 32
-"""How many columns of a Hessian share one sweep, which bounds its memory."""
+"""How many columns of a Hessian are computed together, which bounds its memory."""
 
 
 def matmul(left: Any, right: Any) -> Any:

@@ -47,6 +47,7 @@ MOST_STARTS, FEWEST_STARTS = 32, 4  # by default; the fewest still try each styl
 SEARCH_WORK = 1.6e8  # numbers in one pass of all starts, about a sixth of a second
 RACE_STEPS = 10  # enough to tell the basins apart on the reference data
 FINISHERS = 5  # the sound starts that are run on, the first start among them
+LEADERS = 4  # how many of a subsample's best may be tried on all the data before giving up
 FINISH_STEPS = 200  # a start that needs more is on a ridge, and is ranked where it stands
 SAME_VALUE = 1e-4  # starts that end this close reached the same optimum
 SEARCH_TOL = 1e-6  # well inside that
@@ -69,9 +70,15 @@ GAP = 1e-2  # how far any other start on an edge is moved from it
 GIVEN_ROUNDING = 1e-6  # by what share a given value may miss its constraint, as from float32
 SIMPLEX_SLACK = 1e-4  # the same for a sum of probabilities, which people type with few digits
 SYMMETRY_SLACK = 1e-5  # the same for the symmetry of a matrix, as in NumPyro
+INTERVAL_SLACK = 1e-12  # the same beside an end at 0, as a share of the interval
 LEAST_GAP = Epsilons(64)  # the least relative gap to a bound that rounding leaves open
 EDGE_MARGIN = Epsilons(8, 0.5)  # Newton starts this far inside an edge, where slopes vanish
 BELOW_CERTAIN = Epsilons(power=0.85)  # a probability stays this far from 1 if it can fail
+
+# Reading a program
+SAME_ENTRY = Epsilons(16)  # an argument this near a parameter's entry is that entry, up to a power
+PROBE_SIZE = 1e-9  # that is tested on values so small that any offset shows beside them
+LOG_ZERO_SHARE = 1e-6  # a log density is still log 0 after a weight as small as this
 
 # Newton's method
 MAX_ITERATIONS = 200  # on statistics, where a few are the rule; the next M-step goes on from there
@@ -84,6 +91,7 @@ VARIANCE_FLOOR = 256  # a variance within this factor of its rows' rounding erro
 SINGULAR = Epsilons(512)  # so has one with this share left, given the other columns
 SCATTER_ERROR = Epsilons(64)  # the relative error of a scatter, which is added to its diagonal
 CANCELLED = Epsilons(power=0.25)  # so has a density whose terms cancel to this error per row
+OVERFLOW_POWER = 0.25  # or whose natural parameters pass this power of the largest float,
 SPIKE_WIDTH = Epsilons(4096)  # or one that varies within this relative distance of a value,
 SPIKE_SHARE = 1e-3  # for this much responsibility
 

@@ -10,7 +10,7 @@ from jax import Array
 from jaxem.families.base import Family
 from jaxem.support.arrays import epsilon, float_type
 from jaxem.support.tables import Table, contract, keep, union
-from jaxem.support.thresholds import CANCELLED
+from jaxem.support.thresholds import CANCELLED, OVERFLOW_POWER
 from jaxem.terms.base import Cells, Collector, F, I, Rows, Statistics, Term
 
 
@@ -73,7 +73,7 @@ class Linear(Term):
         rows = sums[..., self.family.rows_statistic]
         # A narrowing density shows as terms that cancel to the last digits, or that overflow.
         cancels = epsilon() * abs(natural * sums).sum(-1) > CANCELLED() * rows
-        overflows = abs(natural).max(-1) > float(np.finfo(float_type()).max) ** 0.25
+        overflows = abs(natural).max(-1) > float(np.finfo(float_type()).max) ** OVERFLOW_POWER
         return Table.of((rows > 0) & (cancels | overflows), self.axes)
 
     def counts(self, statistics: Statistics) -> Table | None:

@@ -14,9 +14,10 @@ import numpy as np
 from jax import Array
 
 from jaxem.families import gaussian
+from jaxem.families.base import smallest
 from jaxem.families.gaussian import diagonal
 from jaxem.program import graph
-from jaxem.support.arrays import epsilon, float_type
+from jaxem.support.arrays import epsilon
 from jaxem.support.tables import Kind, Table, contract, keep, union
 from jaxem.support.thresholds import MOST_CANCELLATION, SINGULAR, VARIANCE_FLOOR
 from jaxem.terms.base import Cells, Collector, F, I, J, P, Q, Rows, Statistics
@@ -193,7 +194,7 @@ class Normal(Linear):
                 statistics["level"]
                 / jnp.where(statistics["rows"] > 0, statistics["rows"], 1)[..., None]
             )
-        return epsilon() ** 2 * level + float(np.finfo(float_type()).tiny) ** 0.5
+        return epsilon() ** 2 * level + smallest()
 
     def expected(self, cells: Cells, anchor: Cells, statistics: Statistics) -> Array:
         spread, scatter = gaussian.spread(cells), self.scatter(cells, anchor, statistics)
