@@ -26,6 +26,7 @@ from jaxem.solve.solution import (
     single_step,
     solve,
     solve_batches,
+    unwatched,
 )
 from jaxem.solve.starts import as_declared, given_values, interior
 from jaxem.solve.status import Status
@@ -100,10 +101,12 @@ class EM:
 
     def run(self, key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
         """Fit the model to these arguments. The same key gives the same fit."""
-        return self._warned(self._run(key, args, kwargs))
+        with self._progress() as watch:
+            fit = self._run(key, args, kwargs, watch)
+        return self._warned(fit)
 
-    def _run(self, key: jax.Array, args: Any, kwargs: Any) -> Fit:
-        with precision(self.dtype), self._progress() as watch:
+    def _run(self, key: jax.Array, args: Any, kwargs: Any, watch: Watch) -> Fit:
+        with precision(self.dtype):
             call = Call.of(self._model, args, kwargs)
             problem, declared, _ = call.bound()
             solution = solve(
@@ -162,9 +165,11 @@ class EM:
     @contextmanager
     def _progress(self) -> Iterator[Watch]:
         with progress(self.progress_bar, desc="EM", unit=" passes") as update:
-            yield lambda objective, passes: update(
-                passes, lambda: f"objective {np.fmax.reduce(objective, None):.4f}"
-            )
+
+            def watch(objective: Any, passes: Any) -> None:
+                update(passes, lambda: f"objective {np.fmax.reduce(objective, None):.4f}")
+
+            yield unwatched if under_transform() else watch
 
     def _message(self, problem: Problem, solution: Solution, key: jax.Array) -> str | None:
         if under_transform():
@@ -172,13 +177,15 @@ class EM:
         status = Status(int(solution.status))
         if status == Status.NOT_FINITE and solution.num_steps == 0:
             diagnosis.require_possible(problem, solution.last_trial, "at the starting values")
+        if status == Status.OUT_OF_STEPS and not self.tol:
+            return "Took exactly `max_steps` steps, as `tol=0` asks."
         is_alone = status == Status.CONVERGED and self.num_starts == 1
         if is_alone and ended_on_saddle(problem, solution.params, key):
             return diagnosis.SADDLE
         return diagnosis.reason(problem, solution.last_trial, status)
 
     def _warned(self, fit: Fit) -> Fit:
-        if not under_transform() and (fit.message == diagnosis.SADDLE or fit._outcome):
+        if not under_transform() and fit._outcome != Status.CONVERGED:
             warnings.warn(fit.message, ConvergenceWarning, stacklevel=3)
         return fit
 

@@ -17,7 +17,14 @@ from jaxem.solve import information
 from jaxem.solve.solution import Solution, Starts, solve_reweighted, standing
 from jaxem.solve.starts import as_declared, given_values
 from jaxem.solve.status import Status
-from jaxem.support.arrays import float_type, is_traced, precision, result, under_transform
+from jaxem.support.arrays import (
+    float_type,
+    is_traced,
+    precision,
+    read_only,
+    result,
+    under_transform,
+)
 from jaxem.support.errors import DataError, ModelError
 from jaxem.support.frames import Columns
 from jaxem.support.steering import xp
@@ -108,7 +115,9 @@ class Fit:
 
     @property
     def _outcome(self) -> Any:
-        """The status, except that a run asked for exactly `max_steps` steps has not failed."""
+        """The status, except that exactly `max_steps` steps are no failure, and a saddle is one."""
+        if self._message == diagnosis.SADDLE:
+            return Status.STALLED
         is_excused = (self.em.tol == 0) & (self.status == Status.OUT_OF_STEPS)
         return self.status * (1 - is_excused)
 
@@ -252,7 +261,9 @@ class Fit:
     @property
     def bic(self) -> Any:
         size = self.sample_size
-        return self.num_params * size.__array_namespace__().log(size) - 2 * self.log_likelihood
+        module = size.__array_namespace__()
+        penalty = self.num_params * module.log(module.where(size > 0, size, np.nan))
+        return penalty - 2 * self.log_likelihood
 
     @property
     def icl(self) -> Any:
@@ -272,6 +283,15 @@ class Fit:
     def __getstate__(self) -> dict[str, Any]:
         """A mesh names the devices of one process, so a pickle leaves it out."""
         return vars(self) | {"em": replace(self.em, mesh=None)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        jax.tree.map(read_only, self)
+
+    def __copy__(self, _: Any = None) -> "Fit":
+        return self  # it is immutable
+
+    __deepcopy__ = __copy__
 
     def __repr__(self) -> str:
         return (

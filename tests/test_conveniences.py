@@ -1,9 +1,11 @@
-"""Pickles, and the progress bar."""
+"""Pickles, copies, the threads of `select`, and the progress bar."""
 
+import copy
 import io
 import pickle
 import subprocess
 import sys
+import threading
 
 import jax
 import numpy as np
@@ -69,6 +71,48 @@ def test_a_pickle_keeps_closed_over_arrays_and_refuses_a_changed_model(monkeypat
     monkeypatch.setitem(globals(), "FAMILY", dist.Cauchy)
     with pytest.raises(jaxem.ModelError, match="changed"):
         pickle.loads(saved)
+
+
+def test_a_fit_cannot_be_changed_through_its_arrays_and_so_is_its_own_copy():
+    fit = run(models.gaussian_mixture, Y, 2)
+    for each in (fit, pickle.loads(pickle.dumps(fit))):
+        arrays = each.params["mean"], each.log_likelihood, each.history, each.sample_size
+        for array in (*arrays, each.args[0], each.posterior("component")):
+            with pytest.raises(ValueError, match="read-only"):
+                array += 1
+    assert copy.copy(fit) is copy.deepcopy(fit) is fit
+
+
+def mixtures(**options):
+    return {k: jaxem.EM(lambda x, k=k: models.gaussian_mixture(x, k), **options) for k in (1, 2)}
+
+
+def test_select_keeps_the_callers_settings_and_cannot_be_transformed():
+    with jax.enable_x64(True):
+        assert isinstance(jaxem.select(mixtures(), KEY, Y).fits[2].params["mean"], jax.Array)
+    with pytest.raises(ValueError, match="transformed"):
+        jax.jit(lambda x: jaxem.select(mixtures(), KEY, x).best)(Y)
+
+
+def test_select_does_not_rank_a_saddle():
+    with pytest.warns(jaxem.ConvergenceWarning, match="saddle"):
+        assert list(jaxem.select(mixtures(num_starts=1), KEY, Y).failures) == [2]
+
+
+def test_an_interrupted_select_leaves_nothing_running():
+    def interrupted(x):
+        raise KeyboardInterrupt
+
+    endless = plain_em(lambda x: models.gaussian_mixture(x, 2), 10**7, START)
+    with pytest.raises(KeyboardInterrupt):
+        jaxem.select({"first": interrupted, "second": endless}, KEY, Y)
+    assert not [each for each in threading.enumerate() if each.name.startswith("ThreadPool")]
+
+
+def test_no_observations_give_no_number():
+    fit = run(models.gaussian_mixture, Y, 2)
+    assert fit.refit(np.zeros(400)).status == jaxem.Status.NOT_FINITE
+    assert np.isnan(fit.with_data(np.nan * Y, 2).bic)
 
 
 class Terminal(io.StringIO):

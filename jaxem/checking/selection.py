@@ -1,10 +1,13 @@
 """Choose among models by an information criterion."""
 
 import os
+import threading
 import warnings
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +18,7 @@ from jaxem.em import EM
 from jaxem.fit import Fit
 from jaxem.reporting.progress import progress
 from jaxem.solve.status import Status
+from jaxem.support.arrays import under_transform
 from jaxem.support.errors import ConvergenceWarning, DataError, ModelError
 
 CRITERIA = ("aic", "bic", "icl")
@@ -82,38 +86,60 @@ def select(
         raise ValueError(f"`criterion` must be one of {CRITERIA}; got {criterion!r}.")
     if not isinstance(models, Mapping) or not models:
         raise ValueError("`models` must be a dict with at least one model or `EM`, by name.")
+    if under_transform():
+        raise ValueError("`select` ranks its fits on the host, so it cannot be transformed.")
     ems = {name: model if isinstance(model, EM) else EM(model) for name, model in models.items()}
     fits, scores, failures, refusals = {}, {}, {}, []
 
-    def score(em: EM) -> tuple[Fit, float | None]:
-        fit = replace(replace(em, progress_bar=False)._run(key, args, kwargs), em=em)
-        return fit, float(getattr(fit, criterion)) if fit._outcome == Status.CONVERGED else None
+    def score(em: EM, watch: Any) -> tuple[Fit, float]:
+        fit = em._run(key, args, kwargs, watch)
+        return fit, float(getattr(fit, criterion)) if fit._outcome == Status.CONVERGED else np.nan
 
-    # On small data most of the time is compiling, which threads can share.
-    is_shared = is_small((args, kwargs)) and not any(em.mesh for em in ems.values())
-    pool = ThreadPoolExecutor(min(1 + (os.cpu_count() or 1), MOST_THREADS) if is_shared else 1)
+    jobs = [partial(score, em) for em in ems.values()]
+    in_threads = is_small((args, kwargs)) and not any(em.mesh for em in ems.values())
     wishes = {em.progress_bar for em in ems.values()}
-    wanted = wishes.pop() if len(wishes) == 1 else None
-    try:
-        with progress(wanted, total=len(ems), unit=" candidates") as advance:
-            for name, job in {name: pool.submit(score, em) for name, em in ems.items()}.items():
-                try:
-                    fits[name], value = job.result()
-                except (ModelError, DataError) as error:
-                    refusals.append(error)
-                    failures[name] = f"refused. {error}"
-                    continue
-                finally:
-                    advance(1)
-                if value is None:
-                    failures[name] = f"{fits[name].status}. {fits[name].message}"
-                else:
+    bar = progress(wishes.pop() if len(wishes) == 1 else None, total=len(ems), unit=" candidates")
+    with _started(jobs, in_threads) as results, bar as advance:
+        for name, result in zip(ems, results, strict=True):
+            try:
+                fit, value = result()
+            except (ModelError, DataError) as error:
+                refusals.append(error)
+                failures[name] = f"refused. {error}"
+            else:
+                fits[name] = fit
+                if fit._outcome == Status.CONVERGED:
                     scores[name] = value
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+                else:
+                    failures[name] = f"{Status(fit._outcome)}. {fit.message}"
+            advance(1)
     if not fits:
         raise refusals[0]
     for name, why in failures.items():
         warnings.warn(f"Candidate {name!r} failed: {why}", ConvergenceWarning, stacklevel=2)
     ranked = sorted(scores, key=lambda name: np.nan_to_num(scores[name], nan=np.inf))
     return Selection(criterion, fits, {name: scores[name] for name in ranked}, failures)
+
+
+@contextmanager
+def _started(jobs: list[Any], in_threads: bool) -> Iterator[list[Callable[[], Any]]]:
+    """For each job, a function that gives its result. A job calls its argument as it goes.
+
+    On small data most of a fit's time is compiling, which threads can share.
+    """
+    is_over = threading.Event()
+
+    def watch(*_: Any) -> None:
+        if is_over.is_set():
+            raise CancelledError
+
+    pool = ThreadPoolExecutor(min(1 + (os.cpu_count() or 1), MOST_THREADS))
+    try:
+        # What the caller has set in a `with` block holds for the caller's thread alone.
+        if in_threads and pool.submit(lambda: jax.config.values).result() == jax.config.values:
+            yield [pool.submit(job, watch).result for job in jobs]
+        else:
+            yield [partial(job, watch) for job in jobs]
+    finally:
+        is_over.set()
+        pool.shutdown(cancel_futures=True)

@@ -152,7 +152,8 @@ def reweighted(problem: Problem, weights: Array) -> Problem:
         shape = [problem.sizes(index)[axis] for axis in unit_axes(part)]
         mine, ratios = jnp.split(ratios, [math.prod(shape)])
         counts.append(Table.of(mine.reshape(shape), unit_axes(part)))
-    return replace(problem, counts=list(counts), valid=problem.valid & (weights >= 0).all())
+    valid = problem.valid & (weights >= 0).all() & weights.any()
+    return replace(problem, counts=list(counts), valid=valid)
 
 
 def latent_sites(plan: Plan) -> dict[str, tuple[int, list[Placed]]]:

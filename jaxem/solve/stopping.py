@@ -2,7 +2,8 @@
 
 A run has converged when its distance to the optimum is within `tol` at two steps in a row. That
 distance is the gain that the acceleration predicts. The last step's gain would not do, since it can
-be tiny long before EM arrives.
+be tiny long before EM arrives. A run has also arrived if EM's own step fails to gain, where it
+promised no more than rounding error.
 """
 
 from typing import Any, NamedTuple
@@ -59,7 +60,7 @@ def judge(old: Point, new: Point, is_first: Any, is_leap: Any) -> Verdict:
 
 
 def distance(point: Point, slope: Any) -> Any:
-    """What is left to gain by a move with this slope along it; 0 if rounding would hide that."""
+    """What a move to the top gains: on a parabola, half its slope. 0 if rounding would hide it."""
     health, gain = point.health, abs(slope) / 2
     hidden = thresholds.UNRESOLVED_GAIN() * health.rounding
     return gain * ~(gain <= hidden + thresholds.DENSITY_MARGIN * health.density_error)

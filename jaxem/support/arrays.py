@@ -87,6 +87,12 @@ def is_key(leaf: Any) -> bool:
     return is_array(leaf) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def read_only(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        leaf.flags.writeable = False
+    return leaf
+
+
 def result(tree: Any) -> Any:
     """Hand arrays to the caller with all their digits. Call it outside `precision`."""
 
@@ -98,7 +104,7 @@ def result(tree: Any) -> Any:
             return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
         if jnp.issubdtype(held, jnp.integer):
             return jax.device_put(np.asarray(leaf).astype(held))
-        return np.asarray(leaf).view(Precise)
+        return read_only(np.asarray(leaf).view(Precise))
 
     return jax.tree.map(convert, tree)
 
