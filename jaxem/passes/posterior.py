@@ -148,7 +148,7 @@ def over_blocks(
 
         own = seeds[index] if seeds else {}
         (sums, failures), tables = fold(problem, index, params, on_block, part.width(fast), own)
-        if isinstance(sums, Expectations):
+        if fast and isinstance(sums, Expectations):
             pairs = zip(part.terms, sums.statistics, strict=True)
             sums = sums._replace(statistics=[t.about_means(t.cells(scope), s) for t, s in pairs])
         return (sums, tables), failures == 0

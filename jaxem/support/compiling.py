@@ -19,6 +19,12 @@ LARGEST_INTERPRETED = 2**16
 MOST_COMPILED = 64
 """How many compiled functions are kept. Each holds megabytes, and a hundred memory maps or more."""
 
+# Compile time follows the number of kernels, and moving constants out of a loop makes more of them.
+_QUICK = {
+    "xla_backend_optimization_level": 0,
+    "xla_disable_hlo_passes": "while-loop-invariant-code-motion",
+}
+
 
 class _Job(NamedTuple):
     """A function with all that decides its compiled code."""
@@ -51,7 +57,7 @@ class _Job(NamedTuple):
 
 @functools.lru_cache(maxsize=MOST_COMPILED)
 def _compiled(job: _Job, is_small: bool) -> Any:
-    return job.jit(xla_backend_optimization_level=0) if is_small else job.jit()
+    return job.jit(**_QUICK) if is_small else job.jit()
 
 
 @functools.lru_cache(maxsize=4 * MOST_COMPILED)
