@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxem.algorithm import Step
 from jaxem.mstep.coordinates import Params
 from jaxem.passes.problem import Problem
 from jaxem.solve.advance import State, advance
@@ -60,27 +61,35 @@ def climb(stepper: Stepper, space: Space, run: Run, settings: Settings, watch: W
         )
     starts, last = np.indices(np.shape(run.state.steps)), run.history.shape[-1] - 1
     # Steering a pass in NumPy takes as long as a small pass, and compiling it a thousand. That pays
-    # on large data, and for a set number of steps, which need little steering.
-    problem = stepper.problem
-    is_compiled = stepper.is_one_call and (problem.work > SMALL_WORK or not settings.tol)
+    # for one start on larger data, and for a set number of steps, which need little steering.
+    problem, has_slopes = stepper.problem, space.coordinates.size > 0
+    is_long = problem.work > SMALL_WORK or not settings.tol
+    is_compiled = is_long and not stepper.lanes and not under_transform()
 
     def is_running(run: Run) -> Any:
         running = run.state.status == RUNNING
         return anywhere(running) if under_transform() else possibly(running)
 
     def go_on(run: Run) -> Run:
-        if is_compiled and not under_transform():
-            found = _burst(problem, run.state, settings, space.coordinates.size > 0)
-            state, steps, objectives = on_host(found)
+        state, running = run.state, run.state.status == RUNNING
+        if is_compiled and stepper.is_one_call:
+            state, steps, objectives = on_host(_burst(problem, state, settings, has_slopes))
         else:
-            running = run.state.status == RUNNING
-            step = stepper(run.state.trial, running)
-            state = select(running, advance(space, settings, run.state, step), run.state)
+            step = stepper(state.trial, running)
+            if is_compiled and has_slopes:
+                state = on_host(_advance(problem, settings, state, step))
+            else:
+                state = select(running, advance(space, settings, state, step), state)
             steps, objectives = state.steps, state.point.objective
         watch(state.point.objective, (state.passes - run.state.passes).sum())
         return Run(state, put(run.history, (*starts, xp.minimum(steps, last)), objectives))
 
     return repeat(is_running, go_on, run)
+
+
+@compiled(work=lambda problem, *_: 100 * problem.coordinates.size)
+def _advance(problem: Problem, settings: Settings, state: State, step: Step) -> State:
+    return advance(Space.of(problem), settings, state, step)
 
 
 @compiled(3)
