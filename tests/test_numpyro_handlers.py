@@ -181,6 +181,13 @@ def test_reparam(program):
     assert_scores(model, plain(program).log_likelihood, {"mean_decentered": standard}, X, log_prior)
 
 
+def test_a_refusal_that_is_kept_leaves_the_models_arrays_in_the_callers_precision():
+    with pytest.raises(jaxem.ModelError, match="seed") as kept:
+        jaxem.EM(handlers.block(mixture, hide=["z"])).explain(X)
+    assert kept.value.__traceback__
+    assert jnp.asarray(DECLARED).dtype == np.float32
+
+
 @both
 def test_replay_fixes_a_latent(program):
     site = handlers.trace(handlers.seed(program, 1)).get_trace(X.view())["z"]

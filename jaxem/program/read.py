@@ -76,7 +76,7 @@ class _Manner:
 def read(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Constants]:
     leaves, structure = jax.tree.flatten((args, kwargs))
     try:
-        program, constants = _read(functools.partial(_trace, model, leaves, structure), model)
+        return _seeded(*_read(functools.partial(_trace, model, leaves, structure), model))
     except (*NEEDS_VALUES, *_MODEL_FAILURES) as error:
         refusal = error if isinstance(error, ModelError | DataError) else explained(error, leaves)
         # While the trace lives on in a traceback, JAX keeps the model's arrays in its precision.
@@ -84,6 +84,9 @@ def read(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[P
         if refusal is error:
             raise
         raise refusal from error
+
+
+def _seeded(program: Program, constants: Constants) -> tuple[Program, Constants]:
     for site in program.unpack()[1] if UNSEEDED in _tags(program) else ():
         if any(node.op == "name" and node.name == UNSEEDED for node in graph.walk(site)):
             raise ModelError(
