@@ -38,7 +38,7 @@ def gradient_and_hessian(function: Callable[[Array], Array], x: Array) -> tuple[
     return gradient, jnp.moveaxis(columns, 0, -1)
 
 
-def eigh(matrices: Any) -> tuple[Any, Any]:
+def eigh(matrices: Any) -> Any:
     return _eigh(matrices) if under_transform() else np.linalg.eigh(matrices)
 
 
