@@ -14,6 +14,7 @@ from jaxem.passes.problem import Problem
 from jaxem.reporting import diagnosis
 from jaxem.reporting.summary import summary
 from jaxem.solve import information
+from jaxem.solve.counting import count_parameters
 from jaxem.solve.solution import Solution, Starts, solve_reweighted, standing
 from jaxem.solve.starts import as_declared, given_values
 from jaxem.solve.status import Status
@@ -246,7 +247,7 @@ class Fit:
     @property
     def num_params(self) -> Any:
         """The number of free values, less what is fixed, tied or redundant."""
-        count = self._ask(information.count_parameters, needs_rows=False)
+        count = self._ask(count_parameters, needs_rows=False)
         return count if is_traced(count) else int(count)
 
     @property
