@@ -16,6 +16,7 @@ from jaxem.passes.problem import Problem
 from jaxem.program.read import Model
 from jaxem.reporting import diagnosis
 from jaxem.reporting.explain import Explanation, explain
+from jaxem.reporting.impossible import require_possible
 from jaxem.reporting.progress import progress
 from jaxem.solve.climb import Watch
 from jaxem.solve.solution import (
@@ -176,13 +177,13 @@ class EM:
             return None
         status = Status(int(solution.status))
         if status == Status.NOT_FINITE and solution.num_steps == 0:
-            diagnosis.require_possible(problem, solution.last_trial, "at the starting values")
+            require_possible(problem, solution.params, "at the starting values")
         if status == Status.OUT_OF_STEPS and not self.tol:
             return "Took exactly `max_steps` steps, as `tol=0` asks."
-        is_alone = status == Status.CONVERGED and self.num_starts == 1
+        is_alone = status == Status.CONVERGED and solution.starts.num_agreeing == 1
         if is_alone and ended_on_saddle(problem, solution.params, key):
             return diagnosis.SADDLE
-        return diagnosis.reason(problem, solution.last_trial, status)
+        return diagnosis.reason(problem, solution, self.options.settings)
 
     def _warned(self, fit: Fit) -> Fit:
         if not under_transform() and fit._outcome != Status.CONVERGED:

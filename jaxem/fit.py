@@ -12,10 +12,12 @@ from jaxem.passes.call import Call
 from jaxem.passes.impute import impute, missing_counts, require_indices_in_range
 from jaxem.passes.problem import Problem
 from jaxem.reporting import diagnosis
+from jaxem.reporting.impossible import require_possible
 from jaxem.reporting.summary import summary
 from jaxem.solve import information
 from jaxem.solve.counting import count_parameters
-from jaxem.solve.solution import Solution, Starts, solve_reweighted, standing
+from jaxem.solve.findings import Starts
+from jaxem.solve.solution import Solution, solve_reweighted, standing
 from jaxem.solve.starts import as_declared, given_values
 from jaxem.solve.status import Status
 from jaxem.support.arrays import (
@@ -137,7 +139,7 @@ class Fit:
     def _ask_of_latents(self, question: Callable[..., Any], *more: Any) -> Any:
         def ask(problem: Problem, params: Any) -> Any:
             if not under_transform() and not self.log_likelihood > -np.inf:
-                diagnosis.require_possible(problem, params, "under these parameters")
+                require_possible(problem, params, "under these parameters")
             return question(problem, params, *more)
 
         return self._ask(ask)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,8 @@ class Expectations(NamedTuple):
     """The log-likelihood; under seeds, the expected log joint."""
     statistics: list[Statistics]
     """For each term."""
+    memberships: Any = None
+    """For the search alone: see `passes/memberships.py`."""
 
 
 def log_prior(priors: list[Site], scope: Scope) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,20 @@ def _block_rows(width: int, has_chain: bool) -> int:
     return max(2, min(2**20 // width, 4088))
 
 
+class Seed(NamedTuple):
+    """Responsibilities for one latent, to take the place of its posterior."""
+
+    labels: Table
+    """The value of each of its elements."""
+    leak: Table
+    """The log responsibility that each value gets from the elements of the others."""
+
+
+UNSEEDED, READ = -1, -2
+"""Labels that leave the responsibilities to the parameters, so that one compiled pass serves the
+whole search. With `READ` it also gives each element's membership."""
+
+
 @dataclass(frozen=True)
 class Block:
     """Some rows of one part."""
@@ -42,15 +56,16 @@ class Block:
     plates: Plates
     weight: Table
     """How much each unit counts."""
-    seeds: dict[Axis, Table]
+    seeds: dict[Axis, Seed]
     position: Any
     coefficients: list[Cells] = field(default_factory=list)
     """What each term needs of the parameters, computed once for all blocks."""
     fast: bool = False
 
     @property
-    def is_seeded(self) -> Any:
-        return next((labels.values.ravel()[0] >= 0 for labels in self.seeds.values()), False)
+    def first_label(self) -> Any:
+        """Which tells a seeded pass from the other kinds."""
+        return next((seed.labels.values.ravel()[0] for seed in self.seeds.values()), UNSEEDED)
 
 
 Body = Callable[[Block], tuple[Any, Any]]
@@ -132,7 +147,9 @@ def fold(
         jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), sums),
         jax.tree.map(lambda a: jnp.zeros((*a.shape[:-1], count), a.dtype), tables),
     )
-    return lax.scan(lambda carry, i: (add(i, carry), None), empty, first + jnp.arange(blocks))[0]
+    # Backwards, so that a row which is seen twice is joined from the block in which it counts.
+    order = first + jnp.arange(blocks)
+    return lax.scan(lambda carry, i: (add(i, carry), None), empty, order, reverse=True)[0]
 
 
 def _on_tables(function: Callable[[Table], Table], tree: Any) -> Any:

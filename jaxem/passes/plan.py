@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jax
 
 from jaxem.estep.schedule import Schedule, schedule
+from jaxem.mstep.components import Components, components_of
 from jaxem.mstep.selection import Prober, Selection
 from jaxem.mstep.updates import Groups, Update, choose_updates
 from jaxem.program import Description, describe_program, graph
@@ -74,6 +75,10 @@ class Plan:
     @functools.cached_property
     def groups(self) -> Groups:
         return Groups.of(self.updates)
+
+    @functools.cached_property
+    def components(self) -> list[Components]:
+        return components_of(self.description, self.terms)
 
     @functools.cached_property
     def divisible_rows(self) -> dict[Axis, Part]:

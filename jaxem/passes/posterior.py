@@ -14,21 +14,19 @@ from jaxem.estep.eliminate import Potential, eliminate
 from jaxem.families.base import is_log_zero, log_zero
 from jaxem.mstep.coordinates import Params
 from jaxem.mstep.expectation import Expectations
-from jaxem.passes.blocks import Block, fold
+from jaxem.passes.blocks import READ, Block, Seed, fold
+from jaxem.passes.memberships import memberships
 from jaxem.passes.problem import Problem
 from jaxem.support.arrays import real
 from jaxem.support.steering import anywhere
-from jaxem.support.tables import Axis, Table, combine, contract
-from jaxem.support.thresholds import SEED_LEAK
+from jaxem.support.tables import Axis, Table, combine, contract, keep
 from jaxem.terms.base import Collector, Rows
 
 FAST_FROM = 200_000
 """The amount of work in a pass above which a second, fast form repays its compile time."""
 
-Seeds = list[dict[Axis, Table]]
-"""For each part and latent, the value that each of its elements starts in."""
-UNSEEDED = -1
-"""Seeds of this value leave the responsibilities to the parameters, by the same compiled code."""
+Seeds = list[dict[Axis, Seed]]
+"""For each part and latent."""
 
 
 class Density(NamedTuple):
@@ -66,10 +64,10 @@ class Posterior:
     @property
     def objective(self) -> Array:
         """Seeds give no likelihood, so a step that needs checking is checked on Q itself."""
-        terms = self.block.part.terms
+        terms, is_seeded = self.block.part.terms, self.block.first_label >= 0
         if not self.block.seeds or all(term.factor.kind != "rows" for term in terms):
             return self.log_likelihood
-        return jnp.where(self.block.is_seeded, self.expected(self.densities), self.log_likelihood)
+        return jnp.where(is_seeded, self.expected(self.densities), self.log_likelihood)
 
 
 def at(block: Block, problem: Problem, params: Params) -> Block:
@@ -99,19 +97,18 @@ def log_densities(block: Block) -> list[Density]:
 
 def infer(block: Block, densities: list[Density], choice: Choice = Choice()) -> Posterior:
     """Sum the latents out for the likelihood, and divide by that for their posterior."""
-    potentials, is_seeded = [density.potential for density in densities], block.is_seeded
+    potentials, is_seeded = [density.potential for density in densities], block.first_label >= 0
 
     def only_what_is_ruled_out(values: Array) -> Array:
         return jnp.where(is_seeded, is_log_zero(values) * log_zero(), values)
 
-    def log_weights(axis: Axis, labels: Table) -> Table:
-        size = block.scope.sizes[axis]
-        is_other = combine(jnp.not_equal, labels, Table.of(jnp.arange(size), [axis]))
-        return is_other.map(lambda other: real(other & is_seeded) * math.log(SEED_LEAK / size))
+    def log_weights(axis: Axis, seed: Seed) -> Table:
+        values = Table.of(jnp.arange(block.scope.sizes[axis]), [axis])
+        return keep(combine(lambda a, b: (a != b) & is_seeded, seed.labels, values), seed.leak)
 
     if block.seeds:
         potentials = [p._replace(table=p.table.map(only_what_is_ruled_out)) for p in potentials]
-    seeds = {axis: log_weights(axis, labels) for axis, labels in block.seeds.items()}
+    seeds = {axis: log_weights(axis, seed) for axis, seed in block.seeds.items()}
     schedule, choice = block.part.schedule, choice.fold_in(block.position)
     found = eliminate(schedule, potentials, block.weight, block.plates, choice, block.fast, seeds)
     return Posterior(block, densities, *found)
@@ -169,11 +166,16 @@ def sum_over_blocks(
 ) -> Expectations:
     """One pass over every part."""
 
-    def on_block(block: Block) -> tuple[Expectations, None, Posterior]:
+    def on_block(block: Block) -> tuple[Expectations, Any, Posterior]:
         expectations, posterior = function(block)
-        return expectations, None, posterior
+        read = memberships(posterior, block.first_label == READ) if block.seeds else []
+        return expectations, read, posterior
 
     indices = range(len(problem.plan.parts))
-    parts = [over_blocks(problem, i, params, on_block, seeds)[0] for i in indices]
-    totals = jax.tree.map(lambda *each: sum(each), *(part[:2] for part in parts))
-    return Expectations(*totals, statistics=[each for part in parts for each in part.statistics])  # type: ignore[misc]
+    passes = [over_blocks(problem, i, params, on_block, seeds) for i in indices]
+    parts, read = zip(*passes, strict=True)
+    return Expectations(
+        *jax.tree.map(lambda *each: sum(each), *(part[:2] for part in parts)),
+        statistics=[each for part in parts for each in part.statistics],
+        memberships=[table for tables in read for table in tables or ()] if seeds else None,
+    )

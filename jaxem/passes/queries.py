@@ -18,6 +18,7 @@ from jaxem.passes.plan import Part, Plan
 from jaxem.passes.posterior import Posterior, at, infer, log_densities, over_blocks
 from jaxem.passes.problem import Problem
 from jaxem.program.layout import Placed, latent_axis
+from jaxem.support.arrays import float_type
 from jaxem.support.compiling import compiled, compiled_if_large
 from jaxem.support.errors import DataError, ModelError
 from jaxem.support.steering import xp
@@ -125,6 +126,16 @@ def _weights(problem: Problem) -> list[Array]:
 
 def unit_weights(problem: Problem) -> Array:
     return _units_in_line(problem, _weights(problem.padded))
+
+
+def row_weights(problem: Problem, index: int) -> Array:
+    """Of a part that has rows: the mean weight of the units in each."""
+    part = problem.plan.parts[index]
+    axes, rows = unit_axes(part), part.group.rows
+    if rows is None or part.weight is None:
+        return xp.ones(problem.sizes(index)[rows] if rows else 1, float_type())
+    weights = problem.trimmed(_weights(problem.padded)[index], axes)
+    return weights.mean(tuple(dim for dim, axis in enumerate(axes) if axis != rows))
 
 
 def resampled_units(problem: Problem) -> np.ndarray:

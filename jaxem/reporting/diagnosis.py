@@ -1,6 +1,5 @@
-"""Say in words why a run did not converge."""
+"""Say in words why a run stopped, what to do about it, and what the search holds against it."""
 
-import bisect
 from typing import Any
 
 import jax
@@ -12,28 +11,32 @@ from jaxem.families.base import is_log_zero
 from jaxem.mstep.coordinates import Params
 from jaxem.mstep.expectation import Q
 from jaxem.mstep.health import collapses
-from jaxem.passes import queries
-from jaxem.passes.blocks import Block, fold
-from jaxem.passes.posterior import at, infer, log_densities
 from jaxem.passes.problem import Problem
 from jaxem.program import graph
+from jaxem.program.factors import support_of
 from jaxem.program.layout import latent_axis
+from jaxem.solve.advance import State
+from jaxem.solve.findings import Starts
+from jaxem.solve.point import Point, Space
+from jaxem.solve.solution import Solution
 from jaxem.solve.status import Status
+from jaxem.solve.stopping import Settings, unbounded
+from jaxem.solve.support import Support
+from jaxem.support.arrays import float_type
 from jaxem.support.compiling import compiled
-from jaxem.support.errors import DataError
-from jaxem.support.tables import Kind, Table, keep
+from jaxem.support.tables import Axis, Table
+from jaxem.support.thresholds import AGREEMENT, FINISH_STEPS, LEAST_GAIN
+from jaxem.terms.base import Term
 
 REASONS = {
     Status.CONVERGED: "Converged: the estimated distance to the optimum is below `tol`.",
-    Status.OUT_OF_STEPS: "Out of steps before convergence. Raise `max_steps`.",
+    Status.OUT_OF_STEPS: "Out of steps before convergence.",
     Status.COLLAPSED: "A component collapsed onto too few distinct values, where the likelihood "
     "has no maximum. Use fewer components, a shared spread or a prior on it.",
     Status.NOT_FINITE: "The objective or its slope is not finite. Check that the parameters' "
     "constraints keep every distribution's arguments valid.",
-    Status.STALLED: "Stalled: no step improves the objective, though its slope is not zero, so "
-    "this may fall short of the maximum. The causes are a kink, as in a Laplace regression or "
-    "prior; a support that ends at a parameter; a covariate that needs centring; or a parameter "
-    "so large that the density has lost its digits.",
+    Status.STALLED: "Stalled: no step improves the objective, but this may fall short of the "
+    "maximum.",
 }
 
 
@@ -57,75 +60,133 @@ SADDLE = (
 )
 
 
-@compiled(2)
-def _partial_likelihood(problem: Problem, params: Params, index: int, steps: Any) -> Table:
-    """Of each unit of a part, with each observed term counted for only so many `steps`."""
-    part = problem.plan.parts[index]
-
-    def body(block: Block) -> tuple[None, Table]:
-        densities = log_densities(at(block, problem, params))
-        for i, term in enumerate(part.terms):
-            clock = Table.of(int(term.site.step == "rest"))
-            for time in (a for a in densities[i].potential.table.axes if a.kind == Kind.TIME):
-                clock += Table(jnp.arange(block.scope.sizes[time]), (time,))
-            if term.site.role != "latent":
-                potential = densities[i].potential
-                counted = keep(clock.map(lambda t, i=i: t < steps[i]), potential.table)  # type: ignore[misc]
-                densities[i] = densities[i]._replace(potential=potential._replace(table=counted))
-        return None, keep(block.weight.map(lambda w: w > 0), infer(block, densities).by_unit)
-
-    return fold(problem, index, params, body, part.width(False))[1]
+def reason(problem: Problem, solution: Solution, settings: Settings) -> str:
+    status, last = Status(int(solution.status)), solution.last
+    assert last is not None
+    if status == Status.COLLAPSED:
+        return _collapse(problem, last)
+    if status == Status.NOT_FINITE:
+        return _failure(problem, last.trial, status)
+    details = _doubts(solution.starts)
+    if status == Status.STALLED:
+        details.insert(0, _stall(problem, last.point))
+    if status == Status.OUT_OF_STEPS:
+        details.insert(0, _slowness(problem, solution, last.point, settings))
+    return " ".join([REASONS[status], *details])
 
 
-def require_possible(problem: Problem, params: Params, when: str) -> None:
-    """Raise if some unit has probability zero, naming the site and step that first make it so."""
-    for index, part in enumerate(problem.plan.parts):
-        times = [size for axis, size in part.group.sizes.items() if axis.kind == Kind.TIME]
-        count, length = len(part.terms), 2 + max(times, default=0)
-
-        def impossible(included: int, index: int = index, count: int = count) -> np.ndarray:
-            """The units that so many terms rule out, taken in order, step by step."""
-            steps = included // count + (np.arange(count) < included % count)
-            table = _partial_likelihood(problem, params, index, steps)
-            values = table.on(queries.unit_axes(problem.plan.parts[index]))
-            return np.flatnonzero(is_log_zero(np.asarray(values)))
-
-        units = impossible(count * length)
-        if not len(units):
-            continue
-        needed = bisect.bisect(
-            range(count * length), False, key=lambda n: units[0] in impossible(n)
+def _doubts(starts: Starts) -> list[str]:
+    count, agreeing, doubts = len(starts.objective), int(starts.num_agreeing), []
+    if starts.set_aside:
+        doubts.append(
+            "A higher but degenerate maximum was set aside, in which a component has too few "
+            "distinct rows for its spread."
         )
-        step, place = divmod(max(needed - 1, 0), count)
-        site = part.terms[place].site
-        where = [f"step {step}"] * bool(site.step)
-        where += [f"{'sequence' if site.step else 'row'} {units[0]}"] * bool(part.group.units)
-        raise DataError(
-            f"At site {site.name!r}, {' of '.join(where) or 'the value'} has probability zero "
-            f"{when}, so there is no posterior. Check that it lies in the support, or add a prior "
-            "that allows it."
+    if agreeing < min(AGREEMENT, count / 2):
+        which = f"Only {agreeing}" if agreeing else "It was found by repairing another: none"
+        doubts.append(
+            f"{which} of {count} starts reached this optimum, so there may be a higher one. Try "
+            "other keys, or raise `num_starts`."
         )
+    return doubts
 
 
-def reason(problem: Problem, params: Params, status: Status) -> str:
-    """`params` are those of the last trial."""
-    if status not in (Status.COLLAPSED, Status.NOT_FINITE):
-        return REASONS[status]
-    collapsed, broken, priors = jax.device_get(_inspect(problem.padded, params))
+def _named(space: Space, marks: Any) -> str:
+    """The parameters that have a marked coordinate."""
+    marked = space.coordinates.split(marks) if len(marks) else {}
+    return " and ".join(repr(name) for name, own in marked.items() if own.any())
+
+
+def _stall(problem: Problem, point: Point) -> str:
+    if point.health.lost_digits:
+        if float_type() == np.float32:
+            return (
+                "The densities have lost their digits in float32. Fit in float64, which under a "
+                "transformation needs `jax.enable_x64(True)` around it."
+            )
+        return (
+            "The densities have lost their digits, as when a count or a parameter is vast. Rescale "
+            "the data, or bound the parameter."
+        )
+    for site in (term.site for term in problem.plan.terms):
+        if graph.variables(support_of(site), "param"):
+            return (
+                f"The support of {site.name!r} ends at a parameter. Constrain that parameter so "
+                "that the support holds the data."
+            )
+    if point.health.at_kink or point.kinked.any():
+        names = _named(Space.of(problem), point.kinked) or "a parameter"
+        return f"The objective has a kink in {names}, as from a Laplace density. Smooth it."
+    return (
+        "Its slope is not zero, so it has a jump or a kink here, or is too badly scaled. Smooth "
+        "any `where` or `abs` of a parameter, and centre any covariate that lies far from 0."
+    )
+
+
+def _slowness(problem: Problem, solution: Solution, point: Point, settings: Settings) -> str:
+    steps = int(solution.num_steps)
+    if not settings.accelerate or steps < FINISH_STEPS:
+        return "Raise `max_steps`" + ("." if settings.accelerate else ", or let it `accelerate`.")
+    if unsupported := _unsupported(problem, point):
+        return unsupported
+    gain = float(solution.objective - solution.history[steps // 2])
+    rise = f"The objective rose by {gain:.2g} in the last {steps - steps // 2} steps"
+    if gain < LEAST_GAIN:
+        return (
+            f"{rise}, so the data barely determine some parameters. Use fewer components or a "
+            "prior, or accept the value with a larger `tol`."
+        )
+    return f"{rise}. Go on from `init_params=fit.params`, or raise `max_steps`."
+
+
+def _which(term: Term, place: dict[Axis, Any]) -> str:
+    latents = (z for z in term.factor.placed.latents if latent_axis(z) in place)
+    which = " and ".join(f"component {place[latent_axis(z)]} of {z.name!r}" for z in latents)
+    return f"At site {term.site.name!r}" + f", in {which}" * bool(which)
+
+
+def _unsupported(problem: Problem, point: Point) -> str:
+    rows = point.health.rows
+    marks = Support(problem, point.params).shortfall(rows).is_unsupported
+    places = (
+        (each.terms[-1], dict(zip(each.sizes, index, strict=True)))
+        for each in problem.plan.components
+        for index in np.ndindex(*each.sizes.values())
+    )
+    for (term, place), count, is_unsupported in zip(places, rows, marks, strict=True):
+        if is_unsupported:
+            return (
+                f"{_which(term, place)}: The component has collapsed onto {count:.2g} rows, too "
+                "few to support its spread. Use fewer components, a shared spread or a prior on it."
+            )
+    return ""
+
+
+def _collapse(problem: Problem, last: State) -> str:
+    space = Space.of(problem)
+    if last.point.x.size and (names := _named(space, unbounded(space, last.point))):
+        return _unbounded(names)
+    if last.status != Status.COLLAPSED:
+        return _unsupported(problem, last.point)
+    return _failure(problem, last.trial, Status.COLLAPSED)
+
+
+def _unbounded(names: str) -> str:
+    return (
+        f"The objective is unbounded at the boundary of {names}, and the fit collapsed onto it. "
+        "Give its prior concentrations of at least 1, or use `EM(model, jacobian=True)`."
+    )
+
+
+def _failure(problem: Problem, trial: Params, status: Status) -> str:
+    collapsed, broken, priors = jax.device_get(_inspect(problem.padded, trial))
     for prior, density in zip(problem.plan.description.priors, priors, strict=True):
         if is_log_zero(-density).any():
-            return (
-                f"The prior of {prior.name!r} is unbounded at the boundary, and the fit collapsed "
-                "onto it. Use concentrations of at least 1, or `EM(model, jacobian=True)`."
-            )
+            return _unbounded(repr(prior.name))
     for term, table in zip(problem.plan.terms, collapsed, strict=True):
         if status == Status.COLLAPSED and table is not None and table.values.any():
             place = dict(zip(table.axes, np.argwhere(table.values)[0], strict=True))
-            latents = (z for z in term.factor.placed.latents if latent_axis(z) in place)
-            which = " and ".join(
-                f"component {place[latent_axis(z)]} of {z.name!r}" for z in latents
-            )
-            return f"At site {term.site.name!r}, in {which or 'every component'}: {REASONS[status]}"
+            return f"{_which(term, place)}: {REASONS[status]}"
     sites = sorted(
         {repr(t.site.name) for t, bad in zip(problem.plan.terms, broken, strict=True) if bad}
     )

@@ -64,7 +64,9 @@ def advance(space: Space, settings: Settings, state: State, step: Step) -> State
     after = select(is_kept, kept, _after_rejecting(space, after)) if possibly(~is_kept) else kept
 
     is_stuck = ~is_kept & _is_stuck(space, after.move)
-    status = stopping.status(after.point, verdict, after.distances, is_stuck, after.steps, settings)
+    status = stopping.status(
+        space, after.point, verdict, after.distances, is_stuck, after.steps, settings
+    )
     # A trial that failed stays, to be shown in the message.
     has_failed = (status == Status.COLLAPSED) | (status == Status.NOT_FINITE)
     trial = select(has_failed, state.trial, _trial(space, after.point, after.move))

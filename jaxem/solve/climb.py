@@ -1,5 +1,6 @@
 """The loop: an EM step at the trial, then `advance`, until every start has stopped."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,18 @@ from jaxem.solve.stepping import Stepper
 from jaxem.solve.stopping import Settings
 from jaxem.support.arrays import float_type, under_transform
 from jaxem.support.compiling import SMALL_WORK, compiled
-from jaxem.support.steering import anywhere, each, on_host, possibly, put, repeat, select, take, xp
+from jaxem.support.steering import (
+    anywhere,
+    each,
+    on_host,
+    only,
+    possibly,
+    put,
+    repeat,
+    select,
+    take,
+    xp,
+)
 
 BURST_WORK, BURST_PASSES = 2e8, 64
 """The most that a compiled loop does at a time, so that progress shows and Ctrl-C is heard."""
@@ -36,9 +48,13 @@ class Run(NamedTuple):
         return xp.where(is_past, self.state.point.objective[..., None], history)
 
 
-def begin(space: Space, params: Params, room: int, batch: tuple[int, ...] = ()) -> Run:
+def begin(
+    space: Space, params: Params, room: int, batch: tuple[int, ...] = (), wanted: Any = np.True_
+) -> Run:
     """A run that has taken no pass, with `room` for so many objectives."""
-    return Run(State.at(space, params, batch), np.zeros((*batch, room), float_type()))
+    state = State.at(space, params, batch)
+    status = select(wanted, state.status, 0 * state.status + np.int32(Status.OUT_OF_STEPS))
+    return Run(state._replace(status=status), np.zeros((*batch, room), float_type()))
 
 
 def resumed(run: Run, settings: Settings, wanted: Any = np.True_) -> Run:
@@ -79,7 +95,7 @@ def climb(stepper: Stepper, space: Space, run: Run, settings: Settings, watch: W
             if is_compiled and has_slopes:
                 state = on_host(_advance(problem, settings, state, step))
             else:
-                state = select(running, advance(space, settings, state, step), state)
+                state = only(running, functools.partial(advance, space, settings), state, step)
             steps, objectives = state.steps, state.point.objective
         watch(state.point.objective, (state.passes - run.state.passes).sum())
         return Run(state, put(run.history, (*starts, xp.minimum(steps, last)), objectives))

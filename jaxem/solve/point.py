@@ -23,11 +23,13 @@ class Space(NamedTuple):
     on_rows: list[str]
     """The parameters whose EM step is one Newton step, which can overshoot."""
     sample_size: Any
+    num_components: int
 
     @staticmethod
     def of(problem: Problem, has_slopes: bool = True) -> "Space":
         coordinates, plan = problem.coordinates if has_slopes else Coordinates({}), problem.plan
-        return Space(coordinates, plan.updates, plan.groups.on_rows, on_host(problem.sample_size))
+        size, count = on_host(problem.sample_size), sum(each.count for each in plan.components)
+        return Space(coordinates, plan.updates, plan.groups.on_rows, size, count)
 
 
 class Point(NamedTuple):
@@ -78,6 +80,7 @@ def before_start(space: Space, params: Params, batch: tuple[int, ...]) -> Point:
     """A point that any other improves on."""
     vector = np.zeros((*batch, space.coordinates.size), float_type())
     zero, no = vector.sum(-1), vector.any(-1)
+    rows = np.zeros((*batch, space.num_components), float_type())
     params = jax.tree.map(lambda value: value[()], params)
     return Point(
         params=params,
@@ -88,5 +91,7 @@ def before_start(space: Space, params: Params, batch: tuple[int, ...]) -> Point:
         kinked=vector > 0,
         objective=zero - np.inf,
         log_likelihood=zero - np.inf,
-        health=Health(rounding=zero, density_error=zero, doubtful=no, collapsed=no, spurious=no),
+        health=Health(
+            rounding=zero, density_error=zero, at_kink=no, lost_digits=no, collapsed=no, rows=rows
+        ),
     )

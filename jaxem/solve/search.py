@@ -1,136 +1,129 @@
-"""Race many short starts, run the best few on, and rank them all."""
+"""Rounds of starts, and of moves from the best so far, until more effort is unlikely to gain."""
 
-from typing import Any, NamedTuple
+import math
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxem.mstep.coordinates import Params
+from jaxem.passes.memberships import views_of
 from jaxem.passes.problem import Problem
-from jaxem.solve.climb import Run, Watch, begin, climb, resumed
-from jaxem.solve.point import Space
-from jaxem.solve.seeds import draw_seeds, like_but_unseeded
-from jaxem.solve.starts import is_on_saddle, jittered
-from jaxem.solve.status import Status
-from jaxem.solve.stepping import Stepper
-from jaxem.solve.stopping import Settings
+from jaxem.solve.climb import Run, begin
+from jaxem.solve.findings import Findings
+from jaxem.solve.proposals import Proposer
+from jaxem.solve.race import Race
+from jaxem.solve.standing import DEGENERATE, SOUND, Standing
+from jaxem.solve.starts import is_on_saddle
 from jaxem.support import thresholds
-from jaxem.support.arrays import epsilon
-from jaxem.support.steering import each, possibly, put, repeat, select, take, xp
-
-SOUND, SPURIOUS, FAILED, NOT_FINITE, UNFINISHED = range(5)
-"""The grades of a start, best first. It has failed if it collapsed, stalled or is on a saddle."""
+from jaxem.support.steering import branch, possibly, repeat, select, take, xp
 
 
-class Race(NamedTuple):
-    stepper: Stepper
-    """The one that ran it, which needs no new compiling."""
-    first: Params
-    runs: Run
-    grades: Any
-    order: Any
-    """The starts, best first."""
-
-
-def default_starts(sample: Problem) -> int:
-    """Many, unless there is nothing to seed or the data cannot be subsampled and is large."""
-    fewest, plan = thresholds.FEWEST_STARTS, sample.plan
+def default_lanes(problem: Problem) -> int:
+    """How many starts to a round: many, unless there is nothing to seed or a pass is costly."""
+    fewest, plan = thresholds.FEWEST_LANES, problem.plan
     if not any(part.schedule.steps for part in plan.parts):
         return 1 if all(update.closed_form for update in plan.updates.values()) else fewest
-    return int(np.clip(thresholds.SEARCH_WORK // sample.work, fewest, thresholds.MOST_STARTS))
+    return int(np.clip(thresholds.ROUND_WORK // problem.work, fewest, thresholds.MOST_LANES))
 
 
-def grade(run: Run) -> Any:
-    status = run.state.status
-    has_failed = (status == Status.COLLAPSED) | (status == Status.STALLED)
-    unless_failed = xp.where(run.state.point.health.spurious, SPURIOUS, SOUND)
-    return xp.where(
-        status == Status.NOT_FINITE, NOT_FINITE, xp.where(has_failed, FAILED, unless_failed)
-    )
+def patience(problem: Problem) -> int:
+    """How many starts and moves to try after the last large gain, unless the starts agree."""
+    affordable = thresholds.SEARCH_WORK // problem.work
+    return int(np.clip(affordable, thresholds.LEAST_PATIENCE, thresholds.MOST_PATIENCE))
 
 
-def _ranking(objective: Any, grades: Any) -> Any:
-    """Best first. Among those that reach the best value, the earliest."""
-    value = xp.where(xp.isfinite(objective), objective, -np.inf)
-    best = xp.max(xp.where(grades == grades.min(), value, -np.inf))
-    margin = thresholds.SAME_VALUE + 2 * thresholds.ROUNDING_MARGIN * epsilon() * abs(best)
-    return xp.lexsort((-xp.where(value >= best - margin, np.inf, value), grades))
+def chance_gain(problem: Problem) -> float:
+    """What one more component can gain by fitting noise. A real cluster gains more."""
+    states = (math.prod(view.shape) for part in problem.plan.parts for view in views_of(part))
+    return thresholds.CHANCE_GAIN + problem.coordinates.size / max(states, default=1)
 
 
-def search(
-    sample: Problem,
-    key: Any,
-    given: Params,
-    declared: Params,
-    count: int,
-    settings: Settings,
-    watch: Watch,
-) -> Race:
-    """The first start is the `given` one, and the others are seeded from the data."""
-    space, seeds = Space.of(sample), draw_seeds(sample, key, count)
-    stepper, is_given = (
-        Stepper(sample.padded, count, like_but_unseeded(seeds)),
-        np.arange(count) == 0,
-    )
+@dataclass(frozen=True)
+class Search:
+    proposer: Proposer
+    race: Race
 
-    def within(steps: int) -> Settings:
-        tol = max(settings.tol, thresholds.SEARCH_TOL)
-        return Settings(settings.accelerate, min(steps, settings.max_steps), tol)
+    def run(self, given: Params, most_starts: int) -> Findings:
+        """`given` is the first start. With no others, the moves begin there."""
+        proposer, lanes = self.proposer, self.proposer.lanes
 
-    # A closed form forgets where it began, so a bad value given for one should not reach the seeds.
-    updates = sample.plan.updates
-    base = {name: (declared if updates[name].closed_form else given)[name] for name in updates}
-    origins = each(lambda start: jittered(sample, base, key, start), count)
-    seeded = _fit_to_seeds(Stepper(sample.padded, count, seeds), origins, watch)
-    first = select(is_given, jax.tree.map(lambda value: value[None], given), seeded)
+        def goes_on(found: Findings) -> Any:
+            limit = select(self._is_confirmed(found), lanes, patience(proposer.problem))
+            is_worthwhile = (found.num_idle < limit) & (found.num_moves < thresholds.MOST_MOVES)
+            return (found.num_starts + found.num_moves == 0) | (
+                bool(proposer.views) & is_worthwhile
+            )
 
-    runs = begin(space, first, thresholds.FINISH_STEPS + 1, (count,))
-    runs = climb(stepper, space, runs, within(thresholds.RACE_STEPS), watch)
-    runs, is_finished = _finish_best(stepper, space, runs, within(thresholds.FINISH_STEPS), watch)
+        def one_round(found: Findings) -> Findings:
+            # Moves go on while they gain. When they do not, they take turns with new starts.
+            is_due = (found.num_starts == 0) | (found.num_idle // lanes % 2 == 1)
+            return self._round(found, most_starts > 0 and is_due & (found.num_starts < most_starts))
 
-    objective, grades = runs.state.point.objective, grade(runs)
-    # Identical components stay identical, at a saddle that no other start would confirm.
-    is_alone = (abs(objective - objective[0]) < thresholds.SAME_VALUE).sum() == 1
-    if possibly(
-        is_alone & (_ranking(objective, xp.where(is_finished, grades, UNFINISHED))[0] == 0)
-    ):
-        is_saddle = is_given & is_alone & is_on_saddle(sample, given)
-        grades = xp.maximum(grades, FAILED * is_saddle)
-    order = _ranking(objective, xp.where(is_finished, grades, UNFINISHED))
-    return Race(stepper, first, runs, grades, order)
+        first = begin(proposer.space, given, thresholds.FINISH_STEPS + 1)
+        return repeat(goes_on, one_round, Findings.before(first, most_starts))
 
+    def _is_confirmed(self, found: Findings) -> Any:
+        enough = min(thresholds.AGREEMENT, max(2, self.proposer.lanes - 1))
+        return (found.starts.num_agreeing >= enough) & (found.standing.grade == SOUND)
 
-def _fit_to_seeds(stepper: Stepper, origins: Params, watch: Watch) -> Params:
-    """The parameters that suit each start's seeds. Two M-steps settle all but those on the rows."""
-    space = Space.of(stepper.problem)
-    steps = thresholds.SEEDING_STEPS if space.on_rows else 1
-    settings = Settings(bool(space.on_rows), steps, thresholds.SEEDING_TOL)
-    point = climb(
-        stepper, space, begin(space, origins, 1, (stepper.lanes,)), settings, watch
-    ).state.point
-    return point.params if space.on_rows else point.proposal
+    def _round(self, found: Findings, is_fresh: Any) -> Findings:
+        proposer, lanes = self.proposer, np.arange(self.proposer.lanes)
+        done, large = found.num_starts + found.num_moves, chance_gain(proposer.problem)
+        # The first lane runs the base as it stands, for the moves to be measured against.
+        is_base = (lanes == 0) & ((done == 0) | xp.logical_not(is_fresh))
+        moves = found.num_moves + lanes - 1
+        seeds = branch(
+            is_fresh,
+            lambda: proposer.fresh(found.num_starts),
+            lambda: proposer.moved(found.base, found.is_base_sound, moves, proposer.sharp_leak),
+        )
+        seeded = proposer.fitted(seeds, done, ~is_base, self.race.watch)
+        first = select(is_base, jax.tree.map(lambda value: value[None], found.base), seeded)
 
+        def has_repaired(standings: Standing) -> Any:
+            """A large gain needs no finishing before the next move."""
+            target = xp.maximum(found.peak, standings.sound_score[0]) + large
+            return xp.logical_not(is_fresh) & (standings.sound_score[1:].max() > target)
 
-def _finish_best(
-    stepper: Stepper, space: Space, runs: Run, settings: Settings, watch: Watch
-) -> tuple[Run, Any]:
-    """Run on the given start and then the leaders, until enough have ended sound. Also which."""
-    order = _ranking(runs.state.point.objective, grade(runs))
-    order, count = order[xp.argsort(order != 0, stable=True)], len(order)
-    lanes = np.arange(min(thresholds.FINISHERS, count))
+        runs = begin(proposer.space, first, thresholds.FINISH_STEPS + 1, lanes.shape)
+        runs = self.race.run(runs, found.standing.sound_score, is_base, has_repaired)
+        standings = self._standings(runs, is_base, found.base)
 
-    def num_lacking(runs: Run, num_done: Any) -> Any:
-        is_sound = (grade(runs)[order] == SOUND) & (np.arange(count) < num_done)
-        return xp.minimum(thresholds.FINISHERS - is_sound.sum(), count - num_done)
+        new = found.with_ends(
+            runs, standings, self.race.has_ended(runs), is_fresh | (is_base & (done == 0))
+        )
+        new = branch(
+            is_fresh,
+            lambda: new.with_starts(runs, standings),
+            lambda: new._replace(num_moves=new.num_moves + len(lanes) - 1),
+        )
+        # A degenerate run that is far ahead may need only its one bad component moved.
+        is_cut_short = has_repaired(standings)
+        scores = xp.where(
+            is_cut_short | self._is_confirmed(new) | ~found.is_base_sound,
+            standings.sound_score,
+            standings.score,
+        )
+        ahead, target = scores.argmax(), xp.maximum(found.peak, new.standing.score) + large
+        is_ahead = is_cut_short | (scores[ahead] > target)
+        ahead_base = take((runs.state.point.params, standings), ahead)
+        base, standing = select(is_ahead, ahead_base, (new.best.state.point.params, new.standing))
+        has_gained = is_cut_short | new.standing.beats(found.standing, large)
+        return new._replace(
+            base=base,
+            is_base_sound=standing.grade == SOUND,
+            peak=xp.maximum(found.peak, standing.score),
+            num_idle=(found.num_idle + len(lanes)) * ~has_gained,
+        )
 
-    def run_next(carry: tuple[Run, Any]) -> tuple[Run, Any]:
-        runs, num_done = carry
-        chosen, is_wanted = order[(num_done + lanes) % count], lanes < num_lacking(*carry)
-        some = take(runs, chosen)
-        some = resumed(some, settings, is_wanted & (some.state.status == Status.OUT_OF_STEPS))
-        some = climb(stepper, space, some, settings, watch)
-        runs = jax.tree.map(lambda stack, part: put(xp.array(stack), chosen, part), runs, some)
-        return runs, num_done + is_wanted.sum()
-
-    runs, num_done = repeat(lambda carry: num_lacking(*carry) > 0, run_next, (runs, 0))
-    return runs, xp.argsort(order) < num_done
+    def _standings(self, runs: Run, is_base: Any, base: Params) -> Standing:
+        """Identical components stay identical, at a saddle that no other start would confirm."""
+        standings, objective = self.race.judge(runs), runs.state.point.objective
+        is_alone = (abs(objective - objective[0]) < thresholds.SAME_VALUE).sum() == 1
+        is_suspect = is_base & is_alone & (standings.leader() == 0)
+        if not possibly(is_suspect):
+            return standings
+        is_saddle = is_suspect & is_on_saddle(self.proposer.problem, base)
+        return standings._replace(grade=xp.maximum(standings.grade, DEGENERATE * is_saddle))

@@ -12,22 +12,22 @@ from jaxem.passes import queries
 from jaxem.passes.batches import Batches
 from jaxem.passes.blocks import shard
 from jaxem.passes.problem import Problem
+from jaxem.solve.advance import State
 from jaxem.solve.climb import Run, Watch, begin, climb, resumed
+from jaxem.solve.findings import TRACK, Starts
 from jaxem.solve.information import at_optimum
 from jaxem.solve.point import Space
-from jaxem.solve.search import FAILED, SOUND, default_starts, grade, search
+from jaxem.solve.search import default_lanes
 from jaxem.solve.starts import interior, is_on_saddle
 from jaxem.solve.status import Status
 from jaxem.solve.stepping import Stepper
 from jaxem.solve.stopping import Settings
 from jaxem.solve.subsample import subsample
+from jaxem.solve.support import Support
+from jaxem.solve.winner import Contest
 from jaxem.support.arrays import under_transform
 from jaxem.support.compiling import compiled
-from jaxem.support.steering import on_host, repeat, select, take, xp
-from jaxem.support.thresholds import LEADERS
-
-TRACK = 64
-"""How many steps of each start are kept for plotting."""
+from jaxem.support.steering import on_host, select, xp
 
 
 class Options(NamedTuple):
@@ -41,15 +41,6 @@ class Start(NamedTuple):
     declared: Params
 
 
-class Starts(NamedTuple):
-    """What became of each start. On large data these are values on the subsample."""
-
-    history: Array
-    """The objective over each start's first steps, its last value repeated."""
-    objective: Array
-    sound: Any
-
-
 class Solution(NamedTuple):
     params: Params
     log_likelihood: Array
@@ -59,7 +50,7 @@ class Solution(NamedTuple):
     num_passes: Any
     starts: Starts
     status: Any
-    last_trial: Params
+    last: State | None = None
 
 
 def unwatched(objective: Any, passes: int) -> None:
@@ -77,40 +68,26 @@ def _solve(
 ) -> Solution:
     settings, room, key = options.settings, options.settings.max_steps + 1, _words(key)
     given, declared = (interior(problem, params) for params in start)
+    support = Support(problem, given)
 
-    def on_all_data() -> Stepper:
-        if batches:
-            return Stepper(problem, batches=batches)
-        return Stepper(shard(problem.padded, options.mesh) if options.mesh else problem.padded)
+    stepper = Stepper(problem, batches=batches) if batches else Stepper(problem.padded)
+    if options.mesh and not batches:
+        stepper = Stepper(shard(problem.padded, options.mesh))
+    if (options.num_starts or default_lanes(problem)) == 1:
+        return _solution(_run(stepper, given, settings, room, watch), room, support)
 
-    count = options.num_starts
-    if count != 1:
-        sample = subsample(replace(batches.sample()) if batches else problem, key)
-        count = count or default_starts(sample)
-    if count == 1:
-        return _solution(_run(on_all_data(), given, settings, room, watch), room)
-
-    race = search(sample, key, given, declared, count, settings, watch)
-    ends = race.runs.state.point
-    starts = Starts(race.runs.history_of(TRACK), ends.objective, race.grades == SOUND)
-    if sample is problem:
-        winner = take(race.runs, race.order[0])
-        winner = resumed(winner._replace(history=winner.history_of(room)), settings)
-        stepper = on_all_data() if options.mesh or under_transform() else race.stepper
-        return _solution(climb(stepper, Space.of(problem), winner, settings, watch), room, starts)
-
-    # The subsample's leaders go to all the data in turn, until one does not fail there.
-    stepper, floor = on_all_data(), 1 / on_host(sample.sample_size)
-
-    def run_next(carry: tuple[Any, Any]) -> tuple[Run, Any]:
-        leader = race.order[carry[1]]
-        params = select(race.grades[leader] < FAILED, *take((ends.params, race.first), leader))
-        return _run(stepper, interior(problem, params, floor), settings, room, watch), carry[1] + 1
-
-    def has_failed(carry: tuple[Run, Any]) -> Any:
-        return (carry[1] < min(count, LEADERS)) & (grade(carry[0]) >= FAILED)
-
-    return _solution(repeat(has_failed, run_next, run_next((None, 0)))[0], room, starts)
+    # A closed form forgets where it began, so a bad value given for one should not reach the seeds.
+    updates = problem.plan.updates
+    origin = {name: (declared if updates[name].closed_form else given)[name] for name in updates}
+    sample = subsample(replace(batches.sample()) if batches else problem, key)
+    if batches:
+        sample = sample._replace(thinning=on_host(problem.sample_size / sample.problem.sample_size))
+    contest = Contest(problem, key, origin, settings, support, watch)
+    run, starts, own = contest.winner(sample, given, options.num_starts, batches is None)
+    stepper = stepper if own is None or options.mesh or under_transform() else own
+    run = resumed(run._replace(history=run.history_of(room)), settings)
+    run = climb(stepper, Space.of(problem), run, settings, watch)
+    return _solution(run, room, support)._replace(starts=starts)
 
 
 def _words(key: Array) -> Any:
@@ -126,9 +103,12 @@ def _run(
     return climb(stepper, space, begin(space, params, room), settings, watch)
 
 
-def _solution(run: Run, room: int, starts: Starts | None = None) -> Solution:
+def _solution(run: Run, room: int, support: Support) -> Solution:
     state, point, history = run.state, run.state.point, run.history_of(room)
-    is_sound = state.status <= Status.OUT_OF_STEPS
+    has_rested = (state.status == Status.CONVERGED) | (state.status == Status.STALLED)
+    is_unsupported = support.shortfall(point.health.rows).is_unsupported.any()
+    status = select(has_rested & is_unsupported, np.int32(Status.COLLAPSED), state.status)
+    is_sound = status <= Status.OUT_OF_STEPS
     return Solution(
         params=point.params,
         log_likelihood=point.log_likelihood,
@@ -136,9 +116,9 @@ def _solution(run: Run, room: int, starts: Starts | None = None) -> Solution:
         history=history,
         num_steps=state.steps,
         num_passes=state.passes,
-        starts=starts or Starts(history[None, :TRACK], point.objective[None], is_sound[None]),
-        status=state.status,
-        last_trial=state.trial,
+        starts=Starts(history[None, :TRACK], point.objective[None], is_sound[None]),
+        status=status,
+        last=state,
     )
 
 
@@ -168,7 +148,7 @@ def solve_reweighted(
 ) -> Solution:
     problem = queries.reweighted(problem, weights)
     start = interior(problem, start, 1 / problem.sample_size)
-    return _solution(_run(Stepper(problem), start, settings, 1), 1)
+    return _solution(_run(Stepper(problem), start, settings, 1), 1, Support(problem, start))
 
 
 def standing(problem: Problem, params: Params) -> Solution:
@@ -184,7 +164,6 @@ def standing(problem: Problem, params: Params) -> Solution:
         num_passes=np.int32(1),
         starts=Starts(history[None], history, np.ones(1, bool)),
         status=np.int32(Status.OUT_OF_STEPS),
-        last_trial=params,
     )
 
 
@@ -202,4 +181,4 @@ def single_step(problem: Problem, params: Params) -> tuple[Params, Array]:
 
 @np.errstate(all="ignore")
 def ended_on_saddle(problem: Problem, params: Params, key: Array) -> bool:
-    return bool(is_on_saddle(subsample(problem, _words(key)), params))
+    return bool(is_on_saddle(subsample(problem, _words(key)).problem, params))

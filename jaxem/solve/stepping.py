@@ -18,6 +18,7 @@ from jaxem.passes.problem import Problem
 from jaxem.support.arrays import under_transform
 from jaxem.support.compiling import compiled
 from jaxem.support.steering import Packed, on_host, take
+from jaxem.support.tables import Table
 
 
 @compiled()
@@ -28,23 +29,25 @@ def _em_step(problem: Problem, params: Packed) -> Packed:
 @compiled()
 def _em_steps(
     problem: Problem, seeds: Seeds | None, params: Packed, starts: Any, count: Any
-) -> Packed:
-    """For the first `count` of these `starts`, in turn."""
+) -> tuple[Packed, Any]:
+    """For the first `count` of these `starts`, in turn; and the memberships of the last."""
 
     @jax.jit  # so that it is traced once
-    def step_of(start: Any) -> Packed:
+    def step_of(start: Any) -> tuple[Packed, Any]:
         own, own_seeds = jax.tree.map(
             lambda a: lax.dynamic_index_in_dim(a, start, 0, False), (params, seeds)
         )
-        return Packed.of(em_step(problem, own.unpack(), own_seeds))
+        expectations = e_step(problem, own := own.unpack(), own_seeds)
+        return Packed.of(m_step(problem, own, expectations)), expectations.memberships
 
-    def add(number: Any, vectors: Any) -> Any:
-        start = starts[number]
-        return lax.dynamic_update_index_in_dim(vectors, step_of(start).vector, start, 0)
+    def add(number: Any, carry: Any) -> Any:
+        step, read = step_of(starts[number])
+        return lax.dynamic_update_index_in_dim(carry[0], step.vector, starts[number], 0), read
 
-    like = jax.eval_shape(step_of, starts[0])
+    like, read = jax.tree.map(jnp.zeros_like, jax.eval_shape(step_of, starts[0]))
     empty = jnp.zeros((len(params.vector), *like.vector.shape), like.vector.dtype)
-    return Packed(lax.fori_loop(0, count, add, empty), like.layout)
+    vectors, read = lax.fori_loop(0, count, add, (empty, read))
+    return Packed(vectors, like.layout), read
 
 
 _nested_em_step, _e_step = compiled()(em_step), compiled()(e_step)
@@ -79,7 +82,7 @@ class Stepper:
             return _nested_em_step(self.problem, params, self.seeds)
         problem, packed = self.problem, Packed.of(params, running.shape)
         if self.lanes:
-            step = self._in_lanes(packed, running)
+            step = self._in_lanes(packed, running)[0]
         elif self.is_one_call:
             step = _em_step(problem, packed)
         elif self.batches:
@@ -88,11 +91,18 @@ class Stepper:
             step = _m_step(problem, packed, on_cores(_e_step, problem, params))
         return Packed(on_host(step.vector), step.layout).unpack()
 
-    def _in_lanes(self, params: Packed, running: Any) -> Packed:
+    def memberships(self, params: Params) -> list[Table]:
+        """At one start's parameters, if the seeds are `READ`."""
+        if under_transform():
+            return _e_step(self.problem, params, take(self.seeds, 0)).memberships
+        return on_host(self._in_lanes(Packed.of(params), np.True_)[1])
+
+    def _in_lanes(self, params: Packed, running: Any) -> tuple[Packed, Any]:
         """Fewer starts, or a single one, use the same code and leave the other lanes idle."""
         flat = running.reshape(-1)
         lanes = np.arange(self.lanes) % flat.size
         params = Packed(params.vector.reshape(flat.size, -1)[lanes], params.layout)
         starts = np.argsort(~flat, stable=True)[lanes].astype(np.uint32)
-        steps = _em_steps(self.problem, self.seeds, params, starts, flat.sum())
-        return Packed(on_host(steps.vector)[: flat.size].reshape(*running.shape, -1), steps.layout)
+        steps, read = _em_steps(self.problem, self.seeds, params, starts, flat.sum())
+        vectors = on_host(steps.vector)[: flat.size].reshape(*running.shape, -1)
+        return Packed(vectors, steps.layout), read

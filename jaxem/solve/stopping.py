@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxem.mstep.coordinates import Coordinates
-from jaxem.solve.point import Point
+from jaxem.solve.point import Point, Space
 from jaxem.solve.status import RUNNING, Status
 from jaxem.support import thresholds
 from jaxem.support.steering import select, xp
@@ -70,11 +70,22 @@ def is_rounding(gain: Any, point: Point) -> Any:
     return gain <= point.health.rounding + thresholds.DENSITY_MARGIN**2 * point.health.density_error
 
 
+def _nearest_edge(point: Point, coordinates: Coordinates) -> tuple[Any, Any]:
+    """For each coordinate, the way inwards from it, and the distance."""
+    low, high = coordinates.edges
+    return xp.sign((high - point.x) - (point.x - low)), xp.minimum(point.x - low, high - point.x)
+
+
+def unbounded(space: Space, point: Point) -> Any:
+    """The coordinates that are held just off an edge, at which the objective has a pole."""
+    side, gap = _nearest_edge(point, space.coordinates)
+    least = thresholds.UNBOUNDED_SLOPE + thresholds.BOUNDED_SLOPE * space.sample_size * gap**2
+    return (gap < 2 * thresholds.EDGE_MARGIN()) & (-side * point.gradient * gap > least)
+
+
 def lift(point: Point, coordinates: Coordinates, num_lifts: Any) -> Any:
     """A move for probabilities that EM raises, but that are too small to show in the objective."""
-    low, high = coordinates.edges
-    side = xp.sign((high - point.x) - (point.x - low))
-    gap = xp.minimum(point.x - low, high - point.x)
+    side, gap = _nearest_edge(point, coordinates)
     is_growing = side * point.em_move > max(thresholds.GROWTH, thresholds.GROWTH_ROUNDING()) * gap
     move = side * xp.maximum(thresholds.LIFT_FACTOR * gap, thresholds.LEAST_LIFT)
     is_growing &= (num_lifts < thresholds.MAX_LIFTS)[..., None]
@@ -89,6 +100,7 @@ def is_leaving_an_edge(old: Point, new: Point, coordinates: Coordinates) -> Any:
 
 
 def status(
+    space: Space,
     point: Point,
     verdict: Verdict,
     distances: Distances,
@@ -98,10 +110,13 @@ def status(
 ) -> Any:
     """The first ending that holds. A run `is_stuck` if even EM's own step fails."""
     has_arrived = distances.are_within(settings.tol)
+    has_collapsed = verdict.has_collapsed
+    if not all(update.closed_form for update in space.updates.values()):
+        has_collapsed = has_collapsed | unbounded(space, point).any(-1)
     endings = {
-        Status.COLLAPSED: verdict.has_collapsed,
+        Status.COLLAPSED: has_collapsed,
         Status.NOT_FINITE: verdict.is_broken & (is_stuck | verdict.is_kept),
-        Status.CONVERGED: has_arrived & ~point.health.doubtful,
+        Status.CONVERGED: has_arrived & ~point.health.at_kink & ~point.health.lost_digits,
         Status.STALLED: has_arrived | is_stuck,
         Status.OUT_OF_STEPS: steps >= settings.max_steps,
     }

@@ -1,45 +1,111 @@
-"""A part of large data, on which the starts race."""
+"""A part of large data, on which the search proposes a start."""
 
 import functools
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxem.passes import queries
 from jaxem.passes.problem import Problem
-from jaxem.support.steering import uniform, xp
-from jaxem.support.tables import Axis, Kind
+from jaxem.support.arrays import float_type
+from jaxem.support.steering import on_host, possibly, uniform, xp
+from jaxem.support.tables import Axis, Kind, Table
 from jaxem.support.thresholds import ROWS_PER_PARAMETER, SUBSAMPLE, WINDOW
 
 
-def _cuts(problem: Problem) -> dict[Axis, tuple[int, int]]:
-    """The axes that are worth cutting, with their old and new lengths."""
+class Sample(NamedTuple):
+    problem: Problem
+    thinning: Any
+    """The weight in the whole data that a weight of 1 stands for."""
+
+
+def _cuts(problem: Problem) -> dict[Axis, tuple[int, int, int]]:
+    """The axes that are worth cutting, with their part and their old and new lengths."""
     wanted, cuts = max(SUBSAMPLE, ROWS_PER_PARAMETER * problem.coordinates.size), {}
-    for part in (part for part in problem.plan.parts if not part.group.links):
+    for index, part in enumerate(problem.plan.parts):
+        if part.group.links:
+            continue
         sizes, rows = part.group.sizes, part.group.rows
         times = [axis for axis in sizes if axis.kind == Kind.TIME]
         steps = max((sizes[axis] for axis in times), default=1)
         count, enough = sizes[rows] if rows else 1, max(wanted // steps, WINDOW)
         if rows and count > 2 * enough:
-            cuts[rows], count = (count, enough), enough
+            cuts[rows], count = (index, count, enough), enough
         length = -(-max(wanted // count, 4 * WINDOW) // WINDOW) * WINDOW
         # Windows of a masked chain would put steps after the end of their sequence.
         if not any(term.factor.mask for term in part.terms if term.site.role == "latent"):
-            cuts |= {axis: (sizes[axis], length) for axis in times if sizes[axis] > 2 * length}
+            cuts |= {
+                axis: (index, sizes[axis], length) for axis in times if sizes[axis] > 2 * length
+            }
     return cuts
 
 
-def subsample(problem: Problem, key: Any) -> Problem:
-    """One random row from each of many equal stretches; of a long chain, one window from each."""
+def _remoteness(problem: Problem, axis: Axis, size: int, weights: Any) -> Any:
+    """How far each row's data and covariates lie from the centre, in squared standard units."""
+    total, shares = np.zeros(size, float_type()), weights / weights.sum()
+    for node, array in zip(problem.plan.inputs, problem.data, strict=True):
+        along = dict(node.settings["along"]) if node.op == "row" else {}
+        if axis in along:
+            values = xp.moveaxis(on_host(array), along[axis], 0).reshape(size, -1)
+            total = total + _squared_distances(values.astype(float_type(), copy=False), shares)
+    return total
+
+
+def _squared_distances(values: Any, shares: Any) -> Any:
+    centre = xp.einsum("n,nd->d", shares, values)
+    if possibly(~xp.isfinite(centre)):
+        is_seen = xp.isfinite(values)
+        centre = xp.einsum("n,nd->d", shares, xp.where(is_seen, values, 0))
+        centre = xp.nan_to_num(centre / xp.einsum("n,nd->d", shares, is_seen))
+        values = xp.where(is_seen, values, centre)
+    squares = (values - centre) ** 2
+    variances = xp.einsum("n,nd->d", shares, squares)
+    return xp.einsum("nd,d->n", squares, xp.where(variances > 0, 1 / variances, 0))
+
+
+def _by_importance(weights: Any, remoteness: Any, draws: Any) -> tuple[Any, Any]:
+    """Rows, half by weight and half by remoteness too; and the counts that make up for that."""
+    mean = (weights * remoteness).sum() / weights.sum()
+    chances = xp.where(weights > 0, weights * (1 + xp.nan_to_num(remoteness / mean)), 0)
+    mass, count = chances.cumsum(), len(draws)
+    index = xp.searchsorted(mass, (xp.arange(count) + draws) * (mass[-1] / count))
+    chosen = xp.take(chances, index, mode="clip")
+    return index, xp.where(chosen > 0, mass[-1] / weights.sum() / chosen, 0)
+
+
+def subsample(problem: Problem, key: Any) -> Sample:
+    """Weighted rows from many stretches of the data; of a long chain, one window from each."""
 
     def take(index: Any, array: Any, dim: int) -> Any:
         return xp.take(xp.asarray(array), index, dim, mode="clip")
 
-    for axis, (size, length) in _cuts(problem).items():
-        run = WINDOW if axis.kind == Kind.TIME else 1
-        edges = np.arange(length // run + 1) * size // (length // run)
-        offsets = (uniform(key, -1, length // run) * (np.diff(edges) - run + 1)).astype(int)
-        index = ((edges[:-1] + offsets)[:, None] + np.arange(run)).ravel()
-        problem = problem.along(axis, functools.partial(take, index), length)
-        problem = replace(problem, sample_size=xp.asarray(problem.sample_size) * (length / size))
-    return problem
+    sample, thinning = problem, {}
+    for axis, (part, size, length) in _cuts(problem).items():
+        if axis.kind == Kind.TIME:
+            edges = np.arange(length // WINDOW + 1) * size // (length // WINDOW)
+            offsets = uniform(key, -1, length // WINDOW) * (np.diff(edges) - WINDOW + 1)
+            index = ((edges[:-1] + offsets.astype(int))[:, None] + np.arange(WINDOW)).ravel()
+            sample, factor = (
+                sample.along(axis, functools.partial(take, index), length),
+                size / length,
+            )
+        else:
+            weights = queries.row_weights(problem, part)
+            remoteness = _remoteness(problem, axis, size, weights)
+            index, counts = _by_importance(weights, remoteness, uniform(key, -1, length))
+            sample, factor = (
+                sample.along(axis, functools.partial(take, index), length),
+                weights.sum() / length,
+            )
+            own = Table(counts.astype(float_type()), (axis,))
+            sample = replace(
+                sample, counts=[*sample.counts[:part], own, *sample.counts[part + 1 :]]
+            )
+        thinning[part] = thinning.get(part, 1) * factor
+    if not thinning:
+        return Sample(problem, 1.0)
+    most = xp.asarray(list(thinning.values()), float_type()).max()
+    return Sample(
+        replace(sample, sample_size=xp.asarray(on_host(problem.sample_size) / most)), most
+    )

@@ -84,6 +84,30 @@ def put(array: Any, index: Any, values: Any) -> Any:
     return array
 
 
+def only(wanted: Any, function: Callable[..., T], tree: T, *others: Any) -> T:
+    """The tree with the function applied to the wanted starts. NumPy spends nothing on the rest."""
+    if under_transform() or wanted.all():
+        return select(wanted, function(tree, *others), tree)
+    index = np.flatnonzero(wanted)
+    new = function(*jax.tree.map(lambda stack: stack[index], (tree, *others)))
+    return jax.tree.map(lambda old, part: put(old.copy(), index, part), tree, new)
+
+
+def sum_by(labels: Any, values: Any, count: int) -> Any:
+    """The sums along the last axis for each label, on a new last axis."""
+    if under_transform():
+        return jax.ops.segment_sum(values.T, labels, count).T
+    if values.ndim > 1:
+        return np.stack([sum_by(labels, each, count) for each in values])
+    return np.bincount(labels, values, count).astype(values.dtype)
+
+
+def branch(condition: Any, yes: Callable[[], T], no: Callable[[], T]) -> T:
+    if isinstance(condition, jax.core.Tracer):
+        return lax.cond(condition, yes, no)
+    return yes() if condition else no()
+
+
 def repeat(condition: Callable[[T], Any], body: Callable[[T], T], value: T) -> T:
     if under_transform():
         return lax.while_loop(condition, body, value)

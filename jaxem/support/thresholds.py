@@ -41,13 +41,22 @@ MAX_LIFTS = 12  # more than it takes to lift a probability from the least lift t
 LEAVING_MOVE = 0.1  # a logarithm that rises by this much a step is still leaving its edge
 UNREACHED_GAIN, UNREACHED_MARGIN = 1e-6, 1e3  # a gain that Newton missed matters above these
 LOST_DIGITS = Epsilons(power=0.4)  # a density's error per observation that voids convergence
+LOST_SHARE = 1e-4  # so does an error of this share of the objective, which is its fifth digit
+UNBOUNDED_SLOPE = 1e-3  # a gain of this much for each e-fold nearer to an edge has no end,
+BOUNDED_SLOPE = 100  # unless each observation's slope, up to this size, accounts for it
 
 # The search
-MOST_STARTS, FEWEST_STARTS = 32, 4  # by default; the fewest still try each style of seed
-SEARCH_WORK = 1.6e8  # numbers in one pass of all starts, about a sixth of a second
-RACE_STEPS = 10  # enough to tell the basins apart on the reference data
-FINISHERS = 5  # the sound starts that are run on, the first start among them
-LEADERS = 4  # how many of a subsample's best may be tried on all the data before giving up
+MOST_LANES, FEWEST_LANES = 16, 4  # starts or moves to a round; the fewest still try each kind
+ROUND_WORK = 8e7  # numbers in one pass of all lanes, about a twelfth of a second
+MOST_START_ROUNDS = 4  # by default; moves are the better use of any further rounds
+AGREEMENT = 4  # if so many starts reach the best, one round of moves without gain ends the search
+LEAST_PATIENCE, MOST_PATIENCE = 12, 128  # otherwise, so many starts and moves without gain do,
+SEARCH_WORK = 4e7  # as many as compute this many numbers in one pass of each
+MOST_MOVES = 1024  # a bound on the time, whatever they gain
+LEAST_GAIN = 0.01  # a smaller one is creeping along a ridge, and no other optimum
+FIRST_STAGE = 5  # steps before any run is dropped
+CATCH_UP = 10  # a run may yet gain this many times what the last third of its steps did
+FINISHERS = 4  # however long a race lasts, it has room for this many runs
 FINISH_STEPS = 200  # a start that needs more is on a ridge, and is ranked where it stands
 SAME_VALUE = 1e-4  # starts that end this close reached the same optimum
 SEARCH_TOL = 1e-6  # well inside that
@@ -56,10 +65,17 @@ SUBSAMPLE = 2048  # rows for the race, which place a component of 5% to a tenth 
 ROWS_PER_PARAMETER = 10  # more rows for a larger model, by the usual rule of thumb
 WINDOW = 64  # consecutive steps taken from a long chain, and the fewest sequences taken
 BATCH_SAMPLE = 4096  # rows drawn from batches for the race
+CHANCE_GAIN = 8  # what noise lets a component gain, besides 1 for each of its parameters
+SAMPLE_NOISE = 2.5  # times that: a lead on a subsample that all the data could overturn
+POWER_STEPS = 4  # enough to find the axis and the sides of two clusters that are apart
+SURE_MARGIN = 80  # log odds beyond this underflow in float32
+MERGED_SHARE = 0.1  # of what a merge costs at first, the share that may be left after a refit
+MOST_SHAKEN = 0.5  # the greatest share of the labels that a shake changes
 CANDIDATES, LLOYD_STEPS = 4, 5  # for careful k-means: draws for each centre, and refinements
 MAX_WHITENED = 64  # wider features are not whitened, since their covariance is too noisy
 FLAT_FEATURE = Epsilons(1e4)  # a direction with less variance than this is rounding error
 SEED_LEAK = 0.002  # responsibility outside a seed, so that no small cluster starts collapsed
+SHARP_LEAK = 1e-9  # the same for careful seeds of continuous data, which it would blur
 JITTER = 0.01  # noise on numerical coordinates: enough to break a tie, too little to mislead
 ALIKE = 1e-9  # parameters are tested for a saddle only if two of their slices are this alike
 TWINS = Epsilons(64)  # components whose total densities are this alike are identical
@@ -94,6 +110,8 @@ CANCELLED = Epsilons(power=0.25)  # so has a density whose terms cancel to this 
 OVERFLOW_POWER = 0.25  # or whose natural parameters pass this power of the largest float,
 SPIKE_WIDTH = Epsilons(4096)  # or one that varies within this relative distance of a value,
 SPIKE_SHARE = 1e-3  # for this much responsibility
+TOLERATED_OPTIMISM = 2  # times its parameters; a component that overstates more pays the excess
+SAME_LABEL = Epsilons(power=0.5)  # a ratio of slopes this near a component's number is that number
 
 # Fast forms of a pass
 MOST_CANCELLATION = Epsilons(power=-0.38)  # in float64, six of sixteen digits may be lost

@@ -107,9 +107,14 @@ class Term:
         """Where a continuous density has narrowed to the rounding level of its own rows."""
         return None
 
-    def counts(self, statistics: Statistics) -> Table | None:
-        """The expected number of rows in each component that has a spread of its own."""
+    @property
+    def spread(self) -> Any:
+        """The cells that can narrow its density, if it is continuous."""
         return None
+
+    def counts(self, statistics: Statistics) -> Array:
+        """The expected number of observations in each cell, if it has a `spread`."""
+        return statistics["rows"]
 
 
 class Rows:

@@ -1,6 +1,7 @@
 """Any other density: its statistics are the gradient and curvature of its log over the rows."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -78,10 +79,9 @@ class General(Term):
             statistics["spikes"] > SPIKE_SHARE * jnp.minimum(statistics["rows"], 1), self.axes
         )
 
-    def counts(self, statistics: Statistics) -> Table | None:
-        if not self._can_collapse:
-            return None
-        return Table.of(statistics["rows"] / self.elements, self.axes)
+    @property
+    def spread(self) -> Any:
+        return self.factor.cells if self._can_collapse and self.factor.x else None
 
 
 def _spikes(x: Table, log_density: Table) -> Table:

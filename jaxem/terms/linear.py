@@ -76,7 +76,9 @@ class Linear(Term):
         overflows = abs(natural).max(-1) > float(np.finfo(float_type()).max) ** OVERFLOW_POWER
         return Table.of((rows > 0) & (cancels | overflows), self.axes)
 
-    def counts(self, statistics: Statistics) -> Table | None:
-        if not self.site.continuous or len(self.family.arguments) + self.family.event_ndim < 2:
-            return None
-        return Table.of(statistics["sums"][..., self.family.rows_statistic], self.axes)
+    @property
+    def spread(self) -> Any:
+        return self.factor.cells if self.site.continuous else None
+
+    def counts(self, statistics: Statistics) -> Array:
+        return statistics["sums"][..., self.family.rows_statistic]

@@ -215,23 +215,24 @@ class Normal(Linear):
         return epsilon() * (error.sum() + shift.sum())
 
     @property
-    def _fits_spread(self) -> bool:
-        return bool(graph.variables(self.factor.cells[self.spread_name], "param"))
+    def spread(self) -> Any:
+        return self.factor.cells[self.spread_name]
 
     def collapsed(self, cells: Cells, statistics: Statistics) -> Table | None:
-        if not self._fits_spread:
+        if not graph.variables(self.spread, "param"):
             return None
         lower = gaussian.root(cells)
         floor = VARIANCE_FLOOR * jnp.nan_to_num(self.least_variance(cells, statistics))
         if self.size > 1:
             floor += SINGULAR() * (lower**2).sum(-1)
+        # The shares of a whitened residual that such errors in each column would make up.
+        blur = (gaussian.spread(cells).whitening ** 2 * floor[..., None, :]).sum((-2, -1))
         defined = jnp.isfinite(cells[self.spread_name]).all()
-        flat = ~(diagonal(lower) ** 2 > floor).all(-1) & ~(statistics["rows"] <= 0)
+        flat = ~(blur < 1) & ~(statistics["rows"] <= 0)
         return Table.of(flat & defined, self.axes)
 
-    def counts(self, statistics: Statistics) -> Table | None:
-        own = graph.variables(self.factor.cells[self.spread_name], "latent")
-        return Table.of(statistics["rows"], self.axes) if own and self._fits_spread else None
+    def counts(self, statistics: Statistics) -> Array:
+        return statistics["rows"]
 
 
 def _shifted(second: Array, first: Array, rows: Array, shift: Array) -> Array:

@@ -1,0 +1,63 @@
+"""One round of the search: runs go on side by side, each for as long as it could still win."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxem.solve.climb import Run, Watch, climb, resumed
+from jaxem.solve.point import Space
+from jaxem.solve.standing import Standing
+from jaxem.solve.status import Status
+from jaxem.solve.stepping import Stepper
+from jaxem.solve.stopping import Settings
+from jaxem.support.steering import repeat, xp
+from jaxem.support.thresholds import CATCH_UP, FINISH_STEPS, FINISHERS, FIRST_STAGE, SEARCH_TOL
+
+_LAST_STAGE = 16
+
+
+@dataclass(frozen=True)
+class Race:
+    stepper: Stepper
+    settings: Settings
+    judge: Callable[[Run], Standing]
+    slack: float
+    """How far below the best a run is still of interest."""
+    watch: Watch
+
+    @property
+    def last_step(self) -> int:
+        return min(FINISH_STEPS, self.settings.max_steps)
+
+    def has_ended(self, runs: Run) -> Any:
+        return (runs.state.status != Status.OUT_OF_STEPS) | (runs.state.steps >= self.last_step)
+
+    def run(self, runs: Run, bar: Any, is_kept: Any, is_settled: Callable[[Standing], Any]) -> Run:
+        """Each stage is twice as long as the last. `bar` is the best score of earlier rounds."""
+        space, tol = Space.of(self.stepper.problem), max(self.settings.tol, SEARCH_TOL)
+
+        def run_stage(carry: tuple[Run, Any, Any]) -> tuple[Run, Any, Any]:
+            runs, stage, is_wanted = carry
+            steps = xp.minimum(FIRST_STAGE << stage, self.last_step)
+            within = Settings(self.settings.accelerate, steps, tol)
+            runs = climb(self.stepper, space, resumed(runs, within, is_wanted), within, self.watch)
+            standings = self.judge(runs)
+            is_wanted = (self._hopeful(runs, standings, bar, stage) | is_kept) & ~self.has_ended(
+                runs
+            )
+            return runs, xp.minimum(stage + 1, _LAST_STAGE), is_wanted & ~is_settled(standings)
+
+        return repeat(lambda carry: carry[2].any(), run_stage, (runs, 0, is_kept | True))[0]
+
+    def _hopeful(self, runs: Run, standings: Standing, bar: Any, stage: Any) -> Any:
+        """The runs that could catch up at their pace; at each stage, at most half as many."""
+        state, lanes = runs.state, np.arange(len(runs.history))
+        bar = xp.maximum(bar, standings.sound_score.max()) - self.slack - standings.margin
+        gain = state.point.objective - runs.history[lanes, xp.maximum(state.steps * 2 // 3, 0)]
+        is_hopeful = standings.score + CATCH_UP * xp.fmax(gain, state.distances.now) >= bar
+        is_hopeful &= ~self.has_ended(runs)
+        ranks = xp.argsort(xp.lexsort((-standings.score, standings.grade, ~is_hopeful)))
+        room = xp.maximum(len(lanes) >> stage, min(FINISHERS, len(lanes) // 2))
+        return is_hopeful & (ranks < room)
