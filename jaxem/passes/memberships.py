@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.passes.plan import Part
+from jaxem.passes.plan import Part, Plan
 from jaxem.program.layout import Placed, latent_axis
 from jaxem.support.arrays import float_type
 from jaxem.support.tables import Axis, Table, contract, total
@@ -67,6 +67,10 @@ def views_of(part: Part) -> list[View]:
         if term.site.role != "latent"
     )
     return [View((m,)) for m in members] + [View(j) for j in dict.fromkeys(joint) if len(j) > 1]
+
+
+def most_values(plan: Plan) -> int:
+    return max((math.prod(view.shape) for part in plan.parts for view in views_of(part)), default=1)
 
 
 def memberships(posterior: "Posterior", is_wanted: Any) -> list[Table]:

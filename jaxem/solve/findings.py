@@ -45,6 +45,8 @@ class Findings(NamedTuple):
     num_moves: Any
     num_idle: Any
     """The starts and moves since the last large gain."""
+    turn: Any
+    """The moves among those."""
 
     @staticmethod
     def before(run: Run, most_starts: int) -> "Findings":
@@ -62,7 +64,11 @@ class Findings(NamedTuple):
             num_starts=none,
             num_moves=none,
             num_idle=none,
+            turn=none,
         )
+
+    def has_rival(self, within: float) -> Any:
+        return self.rival > self.standing.score - within
 
     def with_starts(self, runs: Run, standings: Standing) -> "Findings":
         places, old = self.num_starts + np.arange(len(runs.history)), self.starts

@@ -5,6 +5,7 @@ value that is missed least into its neighbours, and gives it part of another, or
 fitted worst. Other moves swap two values, or shake the labels that are in doubt.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,9 +14,12 @@ import numpy as np
 from jaxem.passes.memberships import Membership
 from jaxem.solve.features import Features
 from jaxem.solve.seeds import Draw
+from jaxem.support.arrays import epsilon
 from jaxem.support.steering import branch, put, select, sum_by, xp
 from jaxem.support.thresholds import (
     CHANCE_GAIN,
+    CUT_BINS,
+    LEAST_SIDE,
     MERGED_SHARE,
     MOST_SHAKEN,
     POWER_STEPS,
@@ -26,8 +30,8 @@ SPLIT, RESEED, CUT, SHAKE = KINDS = range(4)
 """Moves take turns: split where there seem to be two clusters; seed on the worst rows; cut at
 random; and shake or swap."""
 
-NORMAL_CUT = math.log(2) + math.log(1 - 2 / math.pi) / 2
-"""What each row loses when one normal is cut at its mean into two."""
+ENTROPY_SHARE = -math.log(1 - 2 / math.pi) / 2 / math.log(2)
+"""Cutting a normal at its mean narrows it by this share of what naming each row's side costs."""
 
 
 def drawn(membership: Membership, draws: Any) -> Any:
@@ -85,21 +89,28 @@ def _principal(residuals: Any, weights: Any, labels: Any, count: int, start: Any
     return places
 
 
-def _halves(places: Any, weights: Any, labels: Any, count: int) -> tuple[Any, Any]:
-    """Two means within each value: each element's side, and what two normals would gain by it."""
-    moments, middle = xp.stack([weights, weights * places, weights * places**2]), 0 * places
-    for _ in range(POWER_STEPS):
-        sides = places > middle
-        sizes, sums, squares = sum_by(2 * labels + sides, moments, 2 * count).reshape(3, count, 2)
-        middle = (sums / sizes).mean(1)[labels]
-    size, within = sizes.sum(1), (squares - sums**2 / sizes).sum(1)
-    gains = size * (xp.log(squares.sum(1) / within) / 2 + NORMAL_CUT)
-    gains += (sizes * xp.log(sizes / size[:, None])).sum(1)
-    return sides, xp.where(xp.isfinite(gains), gains, -np.inf)
+def _best_cuts(places: Any, weights: Any, labels: Any, count: int) -> tuple[Any, Any]:
+    """Each element's side of its value's best cut, and about what two normals would gain by that."""
+    size, squares = sum_by(labels, xp.stack([weights, weights * places**2]), count)
+    standard = xp.nan_to_num(places / xp.sqrt(squares / size)[labels])
+    bins = xp.clip(CUT_BINS / 2 + standard * CUT_BINS / 8, 0, CUT_BINS - 1).astype(int)
+    sums = sum_by(
+        CUT_BINS * labels + bins, xp.stack([weights, weights * standard]), CUT_BINS * count
+    )
+    share, moment = sums.reshape(2, count, CUT_BINS).cumsum(-1) / size[:, None]
+    explained = xp.minimum(moment**2 / (share * (1 - share)), 1 - epsilon())
+    entropy = -share * xp.log(share) - (1 - share) * xp.log(1 - share)
+    gains = size[:, None] * (-xp.log(1 - explained) / 2 - ENTROPY_SHARE * entropy)
+    # A few outliers make no component.
+    is_even = (
+        xp.minimum(share, 1 - share) * sum_by(labels, xp.sign(weights), count)[:, None] > LEAST_SIDE
+    )
+    gains = xp.where(is_even & xp.isfinite(gains), gains, -np.inf)
+    return bins > gains.argmax(1)[labels], gains.max(1)
 
 
 def _worst_rows(features: Features, membership: Membership, count: int, draws: Any) -> Any:
-    """Some of the elements that are fitted worst; or the half of those that is nearest to one."""
+    """The elements that are fitted worst; the half of them nearest to one; or its neighbours."""
     weights, points = features.weights, features.plain
     order = xp.argsort(xp.where(weights > 0, membership.fit / weights, np.inf), stable=True)
     most = (weights > 0).sum() / count
@@ -107,9 +118,10 @@ def _worst_rows(features: Features, membership: Membership, count: int, draws: A
     number = xp.ceil(least * (most / least) ** draws[0])
     is_among = put(weights < 0, order, np.arange(len(order)) < number)
     pivot = points[:, order[(number * draws[1] ** 2).astype(int)], None]
-    distances = xp.where(is_among, ((points - pivot) ** 2).sum(0), np.inf)
-    is_near = distances <= xp.sort(distances)[(number / 2).astype(int)]
-    return select(draws[2] < 1 / 3, is_among, is_near)
+    kind, distances = (3 * draws[2]).astype(int), ((points - pivot) ** 2).sum(0)
+    distances = xp.where(is_among | ((kind == 2) & (weights > 0)), distances, np.inf)
+    nearest = xp.stack([number - 1, number / 2, xp.sqrt(least * number)])[kind].astype(int)
+    return distances <= xp.sort(distances)[nearest]
 
 
 def _merged_and_split(
@@ -133,7 +145,7 @@ def _merged_and_split(
     def split() -> Any:
         residuals = _residuals(features, labels, count)
         places = _principal(residuals, weights, labels, count, draw(2, len(residuals)) - 0.5)
-        sides, gains = _halves(places, weights, labels, count)
+        sides, gains = _best_cuts(places, weights, labels, count)
         # Several at once where there are many values, but never both of two neighbours.
         yields = ranks < ranks[neighbours]
         spare = _ranks(ranks + count * ~yields) - depths[0]
@@ -216,9 +228,8 @@ def moved_labels(
         is_moved = (
             (move >= 0) & (xp.asarray(turns)[slot] == place) & (math.prod(each.view.shape) > 1)
         )
-        own = branch(
-            is_moved, lambda: _moved(each, membership, is_sound, own, turn, draw), lambda: own
-        )
+        move_it = functools.partial(_moved, each, membership, is_sound, own, turn, draw)
+        own = branch(is_moved, move_it, own.copy)
         ends.append((is_moved, _by_latent(each, own)))
     for is_moved, own in ends:
         labels |= {axis: select(is_moved, own[axis], labels[axis]) for axis in own}

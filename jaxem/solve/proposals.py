@@ -56,7 +56,7 @@ class Proposer:
 
         return each(lambda lane: of_start(first + lane), self.lanes)
 
-    def moved(self, params: Params, is_sound: Any, moves: Any, leak: float) -> Seeds:
+    def moved(self, params: Params, is_sound: Any, moves: Any, stream: Any, leak: float) -> Seeds:
         """For the moves of these numbers, from the fit at `params`."""
         tables = self._stepper(self._filled(READ)).memberships(params) if self.views else []
         memberships = []
@@ -67,7 +67,9 @@ class Proposer:
             memberships.append(Membership(best.astype(int), second.astype(int), *rest))
 
         def of_move(move: Any) -> Seeds:
-            labels = moved_labels(self.views, memberships, is_sound, move, self._draw(1, move))
+            labels = moved_labels(
+                self.views, memberships, is_sound, move, self._draw(1, stream, move)
+            )
             return as_seeds(self.problem, self.latents, labels, leak)
 
         return each(lambda lane: of_move(xp.asarray(moves)[lane]), self.lanes)
@@ -88,5 +90,5 @@ class Proposer:
 
     def refitted(self, params: Params, watch: Watch) -> Params:
         """Parameters that are fitted afresh, and loosely, to the responsibilities of these."""
-        seeds = self.moved(params, np.True_, np.full(self.lanes, NO_MOVE), SEED_LEAK)
+        seeds = self.moved(params, np.True_, np.full(self.lanes, NO_MOVE), 0, SEED_LEAK)
         return take(self.fitted(seeds, 0, np.arange(self.lanes) == 0, watch), 0)

@@ -13,7 +13,15 @@ from jaxem.solve.status import Status
 from jaxem.solve.stepping import Stepper
 from jaxem.solve.stopping import Settings
 from jaxem.support.steering import repeat, xp
-from jaxem.support.thresholds import CATCH_UP, FINISH_STEPS, FINISHERS, FIRST_STAGE, SEARCH_TOL
+from jaxem.support.thresholds import (
+    CATCH_UP,
+    FEWEST_FINISH_STEPS,
+    FINISH_STEPS,
+    FINISH_WORK,
+    FINISHERS,
+    FIRST_STAGE,
+    SEARCH_TOL,
+)
 
 _LAST_STAGE = 16
 
@@ -29,7 +37,8 @@ class Race:
 
     @property
     def last_step(self) -> int:
-        return min(FINISH_STEPS, self.settings.max_steps)
+        affordable = max(int(FINISH_WORK // self.stepper.problem.work), FEWEST_FINISH_STEPS)
+        return min(FINISH_STEPS, affordable, self.settings.max_steps)
 
     def has_ended(self, runs: Run) -> Any:
         return (runs.state.status != Status.OUT_OF_STEPS) | (runs.state.steps >= self.last_step)
@@ -56,7 +65,7 @@ class Race:
         state, lanes = runs.state, np.arange(len(runs.history))
         bar = xp.maximum(bar, standings.sound_score.max()) - self.slack - standings.margin
         gain = state.point.objective - runs.history[lanes, xp.maximum(state.steps * 2 // 3, 0)]
-        is_hopeful = standings.score + CATCH_UP * xp.fmax(gain, state.distances.now) >= bar
+        is_hopeful = standings.score + CATCH_UP * gain >= bar
         is_hopeful &= ~self.has_ended(runs)
         ranks = xp.argsort(xp.lexsort((-standings.score, standings.grade, ~is_hopeful)))
         room = xp.maximum(len(lanes) >> stage, min(FINISHERS, len(lanes) // 2))

@@ -1,6 +1,5 @@
 """Rounds of starts, and of moves from the best so far, until more effort is unlikely to gain."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxem.mstep.coordinates import Params
-from jaxem.passes.memberships import views_of
+from jaxem.passes.memberships import most_values
 from jaxem.passes.problem import Problem
 from jaxem.solve.climb import Run, begin
 from jaxem.solve.findings import Findings
@@ -28,29 +27,32 @@ def default_lanes(problem: Problem) -> int:
     return int(np.clip(thresholds.ROUND_WORK // problem.work, fewest, thresholds.MOST_LANES))
 
 
-def patience(problem: Problem) -> int:
-    """How many starts and moves to try after the last large gain, unless the starts agree."""
+def default_patience(problem: Problem) -> int:
     affordable = thresholds.SEARCH_WORK // problem.work
     return int(np.clip(affordable, thresholds.LEAST_PATIENCE, thresholds.MOST_PATIENCE))
 
 
 def chance_gain(problem: Problem) -> float:
     """What one more component can gain by fitting noise. A real cluster gains more."""
-    states = (math.prod(view.shape) for part in problem.plan.parts for view in views_of(part))
-    return thresholds.CHANCE_GAIN + problem.coordinates.size / max(states, default=1)
+    return thresholds.CHANCE_GAIN + problem.coordinates.size / most_values(problem.plan)
 
 
 @dataclass(frozen=True)
 class Search:
     proposer: Proposer
     race: Race
+    patience: int
+    """How many starts and moves to try after the last large gain, unless the starts agree."""
 
     def run(self, given: Params, most_starts: int) -> Findings:
         """`given` is the first start. With no others, the moves begin there."""
         proposer, lanes = self.proposer, self.proposer.lanes
 
         def goes_on(found: Findings) -> Any:
-            limit = select(self._is_confirmed(found), lanes, patience(proposer.problem))
+            # What is too close to call on a subsample is left to all the data.
+            is_close = found.has_rival(self.race.slack)
+            limit = select(is_close, min(self.patience, thresholds.SECOND_PATIENCE), self.patience)
+            limit = select(self._is_confirmed(found), lanes, limit)
             is_worthwhile = (found.num_idle < limit) & (found.num_moves < thresholds.MOST_MOVES)
             return (found.num_starts + found.num_moves == 0) | (
                 bool(proposer.views) & is_worthwhile
@@ -73,11 +75,13 @@ class Search:
         done, large = found.num_starts + found.num_moves, chance_gain(proposer.problem)
         # The first lane runs the base as it stands, for the moves to be measured against.
         is_base = (lanes == 0) & ((done == 0) | xp.logical_not(is_fresh))
-        moves = found.num_moves + lanes - 1
+        moves = found.turn + lanes - 1
         seeds = branch(
             is_fresh,
             lambda: proposer.fresh(found.num_starts),
-            lambda: proposer.moved(found.base, found.is_base_sound, moves, proposer.sharp_leak),
+            lambda: proposer.moved(
+                found.base, found.is_base_sound, moves, done, proposer.sharp_leak
+            ),
         )
         seeded = proposer.fitted(seeds, done, ~is_base, self.race.watch)
         first = select(is_base, jax.tree.map(lambda value: value[None], found.base), seeded)
@@ -115,6 +119,7 @@ class Search:
             base=base,
             is_base_sound=standing.grade == SOUND,
             peak=xp.maximum(found.peak, standing.score),
+            turn=(found.turn + new.num_moves - found.num_moves) * ~has_gained,
             num_idle=(found.num_idle + len(lanes)) * ~has_gained,
         )
 

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxem.passes import queries
+from jaxem.passes.memberships import most_values
 from jaxem.passes.problem import Problem
 from jaxem.support.arrays import float_type
 from jaxem.support.steering import on_host, possibly, uniform, xp
 from jaxem.support.tables import Axis, Kind, Table
-from jaxem.support.thresholds import ROWS_PER_PARAMETER, SUBSAMPLE, WINDOW
+from jaxem.support.thresholds import ROWS_PER_PARAMETER, ROWS_PER_VALUE, SUBSAMPLE, WINDOW
 
 
 class Sample(NamedTuple):
@@ -22,7 +23,11 @@ class Sample(NamedTuple):
 
 def _cuts(problem: Problem) -> dict[Axis, tuple[int, int, int]]:
     """The axes that are worth cutting, with their part and their old and new lengths."""
-    wanted, cuts = max(SUBSAMPLE, ROWS_PER_PARAMETER * problem.coordinates.size), {}
+    by_size = (
+        ROWS_PER_PARAMETER * problem.coordinates.size,
+        ROWS_PER_VALUE * most_values(problem.plan),
+    )
+    wanted, cuts = max(SUBSAMPLE, *by_size), {}
     for index, part in enumerate(problem.plan.parts):
         if part.group.links:
             continue
@@ -30,13 +35,13 @@ def _cuts(problem: Problem) -> dict[Axis, tuple[int, int, int]]:
         times = [axis for axis in sizes if axis.kind == Kind.TIME]
         steps = max((sizes[axis] for axis in times), default=1)
         count, enough = sizes[rows] if rows else 1, max(wanted // steps, WINDOW)
-        if rows and count > 2 * enough:
+        if rows and count > 4 * enough:
             cuts[rows], count = (index, count, enough), enough
         length = -(-max(wanted // count, 4 * WINDOW) // WINDOW) * WINDOW
         # Windows of a masked chain would put steps after the end of their sequence.
         if not any(term.factor.mask for term in part.terms if term.site.role == "latent"):
             cuts |= {
-                axis: (index, sizes[axis], length) for axis in times if sizes[axis] > 2 * length
+                axis: (index, sizes[axis], length) for axis in times if sizes[axis] > 4 * length
             }
     return cuts
 

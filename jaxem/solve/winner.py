@@ -12,7 +12,7 @@ from jaxem.solve.findings import Findings, Starts
 from jaxem.solve.point import Space
 from jaxem.solve.proposals import Proposer
 from jaxem.solve.race import Race
-from jaxem.solve.search import Search, chance_gain, default_lanes, patience
+from jaxem.solve.search import Search, chance_gain, default_lanes, default_patience
 from jaxem.solve.standing import SOUND, Standing
 from jaxem.solve.starts import interior
 from jaxem.solve.stepping import Stepper
@@ -21,7 +21,14 @@ from jaxem.solve.subsample import Sample
 from jaxem.solve.support import Support
 from jaxem.support.arrays import under_transform
 from jaxem.support.steering import branch, take
-from jaxem.support.thresholds import FEWEST_LANES, FINISH_STEPS, MOST_START_ROUNDS, SAMPLE_NOISE
+from jaxem.support.thresholds import (
+    FEWEST_LANES,
+    FINISH_STEPS,
+    MOST_PATIENCE,
+    MOST_START_ROUNDS,
+    SAMPLE_NOISE,
+    SECOND_PATIENCE,
+)
 
 
 class Winner(NamedTuple):
@@ -45,8 +52,8 @@ class Contest:
     ) -> Winner:
         """`has_rows` is false if the problem is one batch that stands for many."""
         lanes = num_starts or default_lanes(sample.problem)
-        rounds = np.clip(patience(sample.problem) // (2 * lanes), 1, MOST_START_ROUNDS)
-        search = self._search(sample, lanes)
+        rounds = np.clip(default_patience(sample.problem) // (2 * lanes), 1, MOST_START_ROUNDS)
+        search = self._search(sample, lanes, MOST_PATIENCE)
         found = search.run(given, num_starts or lanes * int(rounds))
         starts = found.starts
         if not under_transform():
@@ -58,7 +65,9 @@ class Contest:
         params, starts = self._carried(search.proposer, found), starts._replace(set_aside=np.False_)
 
         def repaired() -> Winner:
-            again = self._search(Sample(self.problem, 1.0), FEWEST_LANES).run(params, 0)
+            again = self._search(Sample(self.problem, 1.0), FEWEST_LANES, SECOND_PATIENCE).run(
+                params, 0
+            )
             agreeing = starts.num_agreeing * again.starts.num_agreeing
             return Winner(
                 again.best, starts._replace(num_agreeing=agreeing, set_aside=again.starts.set_aside)
@@ -71,14 +80,15 @@ class Contest:
             lambda: Winner(begin(Space.of(self.problem), params, FINISH_STEPS + 1), starts),
         )
 
-    def _search(self, sample: Sample, lanes: int) -> Search:
+    def _search(self, sample: Sample, lanes: int, most_patience: int) -> Search:
         def judge(run: Run) -> Standing:
             rows = run.state.point.health.rows * sample.thinning
             return Standing.of(run, self.support.shortfall(rows))
 
         proposer = Proposer(sample.problem, self.key, self.origin, lanes)
         noise = SAMPLE_NOISE * chance_gain(self.problem) * (sample.problem is not self.problem)
-        return Search(proposer, Race(proposer.stepper, self.settings, judge, noise, self.watch))
+        race = Race(proposer.stepper, self.settings, judge, noise, self.watch)
+        return Search(proposer, race, min(default_patience(sample.problem), most_patience))
 
     def _carried(self, proposer: Proposer, found: Findings) -> Params:
         """A subsample's best, as a start on all the data.
@@ -94,5 +104,5 @@ class Contest:
 
 def _is_open(found: Findings, noise: float) -> Any:
     """Whether a subsample leaves the choice of optimum open: by a close rival, or too few rows."""
-    has_rival, rows = found.rival > found.standing.score - noise, found.best.state.point.health.rows
-    return has_rival | (found.standing.grade != SOUND) | (rows < noise).any()
+    has_few_rows = (found.best.state.point.health.rows < noise).any()
+    return found.has_rival(noise) | (found.standing.grade != SOUND) | has_few_rows
