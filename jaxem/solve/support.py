@@ -18,7 +18,7 @@ from jaxem.mstep.coordinates import Params
 from jaxem.passes import queries
 from jaxem.passes.problem import Problem
 from jaxem.program import graph
-from jaxem.support.arrays import float_type
+from jaxem.support.arrays import float_type, under_transform
 from jaxem.support.compiling import compiled_if_large
 from jaxem.support.steering import joined, on_host, possibly, xp
 from jaxem.support.tables import Table
@@ -38,6 +38,10 @@ class Support:
     problem: Problem
     params: Params
     """Any values, at which to see what each component reads."""
+
+    def __post_init__(self) -> None:
+        if under_transform() and self.problem.plan.components:
+            _ = self.row_weight, self._needs  # not first inside a loop, from which they would leak
 
     @functools.cached_property
     def row_weight(self) -> Any:
