@@ -18,6 +18,7 @@ from jaxem.reporting import diagnosis
 from jaxem.reporting.explain import Explanation, explain
 from jaxem.reporting.progress import progress
 from jaxem.solve.climb import Watch
+from jaxem.solve.counting import count_parameters
 from jaxem.solve.solution import (
     Options,
     Solution,
@@ -127,9 +128,8 @@ class EM:
             start = self._start(problem, declared)
             solution = solve_batches(source, _checked(key), start, self.options, watch)
             message = self._message(problem, solution, key)
-            call = Call.standing_for(
-                self._model, source.largest, source.columns, problem.sample_size
-            )
+            count = count_parameters(problem, solution.params, declared, source.problems)
+            call = Call.standing_for(source, int(count))
         return self._warned(Fit.of(self, call, problem, solution, message))
 
     def at(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Fit:

@@ -247,7 +247,11 @@ class Fit:
     @property
     def num_params(self) -> Any:
         """The number of free values, less what is fixed, tied or redundant."""
-        count = self._ask(count_parameters, needs_rows=False)
+        if self._call.num_params is not None:
+            return self._call.num_params
+        count = self._ask(
+            lambda problem, own: count_parameters(problem, own, self._call.bound().declared)
+        )
         return count if is_traced(count) else int(count)
 
     @property

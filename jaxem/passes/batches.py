@@ -84,7 +84,7 @@ class Batches:
         self.shapes = [array.shape for array in _arrays(largest)]
         self.dims = batching.row_arguments(plan.description)
         self.others = _others(largest)
-        sizes = [float(problem.sample_size) for problem in self._problems()]
+        sizes = [float(problem.sample_size) for problem in self.problems()]
         self.count = len(sizes)
         bound = bind_program(self.program, constants)
         whole = replace(bound.problem, sample_size=np.asarray(sum(sizes), float_type()))
@@ -167,7 +167,7 @@ class Batches:
         problem = bind_program(program, constants, count).problem
         return replace(problem, filled={problem.plan.parts[0].group.rows: np.int32(count)})  # type: ignore[dict-item]
 
-    def _problems(self) -> Iterator[Problem]:
+    def problems(self) -> Iterator[Problem]:
         for number, batch in enumerate(self._cleaned()):
             try:
                 yield self._problem(batch)
@@ -194,7 +194,7 @@ class Batches:
 
     def total(self, e_step: EStep, params: Params) -> Expectations:
         total, shared, count = None, None, 0
-        for problem in self._problems():
+        for problem in self.problems():
             sums, cells = on_cores(e_step, problem, params), jax.device_get(_cells(problem, params))
             shared = cells if shared is None else shared
             _require_alike(problem, (sums.statistics, cells), ((total or sums).statistics, shared))

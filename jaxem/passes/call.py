@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxem.passes.batches import Batches
 from jaxem.passes.problem import Bound, bind_program
 from jaxem.program import graph
 from jaxem.program.graph import Node
@@ -61,6 +62,8 @@ class Call:
     read: Bound | None = None
     total_size: float | None = None
     """If this is one batch that stands for many, their sample size. Its rows answer no query."""
+    num_params: int | None = None
+    """For such a batch, the count from them all."""
 
     @staticmethod
     def of(model: Model, args: Any, kwargs: Any, fitted: Columns = ()) -> "Call":
@@ -84,8 +87,9 @@ class Call:
         )
 
     @staticmethod
-    def standing_for(model: Model, batch: Any, columns: Columns, total_size: Any) -> "Call":
-        return replace(Call.of(model, batch, {}), columns=columns, total_size=float(total_size))
+    def standing_for(batches: Batches, num_params: int) -> "Call":
+        call, size = Call.of(batches.model, batches.largest, {}), batches.bound.problem.sample_size
+        return replace(call, columns=batches.columns, total_size=float(size), num_params=num_params)
 
     def __reduce__(self) -> Any:
         """Graphs and compiled code stay behind, and the model is read again on loading."""
@@ -204,5 +208,8 @@ def _is_alike(left: Any, right: Any) -> bool:
 
 
 jax.tree_util.register_dataclass(
-    Call, ["arrays", "closed_over"], ["model", "skeleton", "columns", "total_size"], ["read"]
+    Call,
+    ["arrays", "closed_over"],
+    ["model", "skeleton", "columns", "total_size", "num_params"],
+    ["read"],
 )

@@ -72,5 +72,6 @@ def with_safe_covariates(factor: Factor) -> Factor:
             used = in_use(factor, covariate)
             data = data if used is None else derive(fill, data, used)
             filled[covariate] = graph.alter(covariate, [data], covariate.shape)
-    parts = {name: getattr(factor, name) for name in ("row", "design", "trials", "magnitude")}
+    readers = "row", "arguments", "design", "trials", "magnitude"
+    parts = {name: getattr(factor, name) for name in readers}
     return replace(factor, **graph.substitute(parts, filled))

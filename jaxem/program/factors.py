@@ -52,6 +52,10 @@ class Factor:
     """A variable that stands for `cells["local"]` in `row`."""
     row: Node | None = None
     """The mean for a regression; otherwise the log density."""
+    arguments: dict[str, Node] = field(default_factory=dict)
+    """If the parameters reach a log density only through its family's arguments, those."""
+    is_lumped: bool = False
+    """Whether the log density has fewer elements than parameters, as a summed `factor` has."""
     design: Node | None = None
     magnitude: Node | None = None
     """The size of the terms whose sum is the log density."""
@@ -203,6 +207,8 @@ def _with_density(factor: Factor, group: Group, sliced: list[Axis]) -> Factor:
             regression = _regression(factor, arguments, family.spread_name, limit)
             if regression is not None:
                 return regression
+        fitted = {name: node for name, node in arguments.items() if graph.variables(node, "param")}
+        factor = replace(factor, arguments=fitted)
 
     def log_kernel(arguments: Any, x: Any, trials: Any) -> Any:
         if factor.gaps:
@@ -216,7 +222,11 @@ def _with_density(factor: Factor, group: Group, sliced: list[Axis]) -> Factor:
 
 def _by_row(factor: Factor, log_density: Node, limit: int) -> Factor:
     cut = _cut(factor, log_density, {}, limit)
-    return replace(cut, magnitude=magnitude(log_density)) if cut.local else cut
+    if not cut.local:
+        return cut
+    entries = sum(parameter.size for parameter in graph.variables(log_density, "param"))
+    is_lumped = math.prod(factor.site.shape) < entries and factor.site.step != "first"
+    return replace(cut, magnitude=magnitude(log_density), is_lumped=is_lumped)
 
 
 def _regression(

@@ -1,0 +1,230 @@
+"""The number of free parameters, against counts by hand; and entries that have no slope."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from numpyro import factor, handlers, param, plate, sample
+from numpyro.distributions import constraints
+
+import jaxem
+from support import KEY, compilations
+
+RNG = np.random.default_rng(0)
+ROWS = 60
+X, Y = RNG.normal(size=(2, ROWS))
+YEAR = RNG.integers(2018, 2023, ROWS) * 1.0
+STAMP = 1.7e9 + RNG.uniform(0, 3600, ROWS)
+LEVEL = np.arange(ROWS) % 3
+DUMMIES, ONE = np.eye(3)[LEVEL], np.ones(ROWS)
+
+
+def real(name, *shape):
+    return param(name, jnp.zeros(shape))
+
+
+def positive(name, *shape):
+    return param(name, jnp.ones(shape), constraint=constraints.positive)
+
+
+def regression(response):
+    """A model of `y` from a linear predictor."""
+
+    def model(design, y, mask=True, weights=1.0):
+        predictor = design @ real("coef", design.shape[1])
+        with plate("rows", len(y)), handlers.mask(mask=mask), handlers.scale(scale=weights):
+            sample("y", response(predictor), obs=y)
+
+    return model
+
+
+def plain(response):
+    """A model of `y` from a covariate."""
+
+    def model(x, y):
+        distribution = response(x)
+        with plate("rows", len(y)):
+            sample("y", distribution, obs=y)
+
+    return model
+
+
+def normal(design, y):
+    regression(lambda mean: dist.Normal(mean, positive("sd")))(design, y)
+
+
+poisson = regression(lambda log_rate: dist.Poisson(jnp.exp(log_rate)))
+logistic = regression(lambda logit: dist.Bernoulli(jax.nn.sigmoid(logit)))
+laplace = regression(lambda median: dist.Laplace(median, positive("scale")))
+product = plain(lambda x: dist.Normal(real("a") * (real("b") * x)))
+
+
+def declared(model, *args, **kwargs):
+    trace = handlers.trace(handlers.seed(model, 0)).get_trace(*args, **kwargs)
+    return {name: site["value"] for name, site in trace.items() if site["type"] == "param"}
+
+
+def count(model, *args, at=None, dtype=np.float64, **kwargs):
+    params = declared(model, *args, **kwargs) | (at or {})
+    return jaxem.EM(model, dtype=dtype).at(params, *args, **kwargs).num_params
+
+
+DESIGNS = {
+    "a cubic in calendar years": (np.vander(YEAR, 4), 4),
+    "timestamps": (np.c_[ONE, STAMP, X, DUMMIES[:, 0]], 4),
+    "units far apart": (np.c_[1e-12 * X, 1e12 * Y, ONE, YEAR], 4),
+    "collinear dummies": (np.c_[ONE, DUMMIES], 3),
+    "age, period and cohort": (np.c_[ONE, YEAR, 40 + 9 * X, YEAR - (40 + 9 * X)], 3),
+    "a standardised copy": (np.c_[ONE, YEAR, (YEAR - YEAR.mean()) / YEAR.std(), 0 * X], 2),
+}
+
+
+@pytest.mark.parametrize(
+    ("model", "more"), [(normal, 1), (poisson, 0), (logistic, 0), (laplace, 1)]
+)
+def test_designs_at_any_coefficients(model, more):
+    for name, (design, rank) in DESIGNS.items():
+        for coef in (0.0, -1e3):
+            found = count(model, design, 1 * (Y > 0), at={"coef": np.full(4, coef)})
+            assert found == rank + more, name
+
+
+def test_absent_rows_lend_no_rank():
+    seen, design = LEVEL > 0, np.c_[DUMMIES, X]
+    assert count(poisson, design, np.where(seen, LEVEL, np.nan)) == 3
+    em, params = jaxem.EM(laplace), {"coef": np.ones(4), "scale": 1}
+    assert em.at(params, np.where(seen[:, None], design, np.nan), Y, mask=seen).num_params == 4
+    assert em.at(params, design, Y, weights=1.0 * seen).num_params == 4
+    binomial = plain(lambda x: dist.Binomial(x[:, 0], logits=x[:, 1:] @ real("coef", 3)))
+    assert count(binomial, np.c_[LEVEL, DUMMIES], 0 * LEVEL) == 2
+
+
+def test_a_level_with_no_rows_lends_no_rank():
+    by_level = plain(lambda level: dist.Poisson(jnp.exp(real("effect", 4)[level] + real("base"))))
+    assert count(by_level, LEVEL, LEVEL) == 3
+    assert count(by_level, LEVEL, np.where(LEVEL > 0, LEVEL, np.nan)) == 2
+
+
+def factor_analysis(_):
+    loadings = real("loadings", 6, 2)
+    return dist.MultivariateNormal(0.0, loadings @ loadings.T + jnp.diag(positive("unique", 6)))
+
+
+def ordinal(x):
+    cuts = param("cuts", jnp.arange(2.0), constraint=constraints.ordered_vector)
+    return dist.OrderedLogistic(real("intercept") + real("slope") * x, cuts)
+
+
+def normalised(_):
+    sizes = positive("sizes", 3) * positive("all")
+    return dist.Categorical(sizes / sizes.sum())
+
+
+REDUNDANT = {
+    "product": (product, X, Y, 1),
+    "product of timestamps": (
+        plain(lambda t: dist.Poisson(jnp.exp(real("a") * real("b") * t + real("c")))),
+        *(STAMP, LEVEL, 2),
+    ),
+    "softmax": (
+        plain(lambda x: dist.Categorical(logits=x @ real("coef", 2, 3) + real("shift"))),
+        *(np.c_[ONE, YEAR], LEVEL, 4),
+    ),
+    "normalised": (plain(normalised), X, LEVEL, 2),
+    "rotation": (plain(factor_analysis), X, RNG.normal(size=(ROWS, 6)), 6 * 2 - 1 + 6),
+    "intercept beside cutpoints": (plain(ordinal), X, LEVEL, 3),
+}
+
+
+@pytest.mark.parametrize("name", REDUNDANT)
+def test_redundant_parameters(name):
+    model, x, y, expected = REDUNDANT[name]
+    assert count(model, x, y) == expected
+
+
+def test_an_empty_component_and_a_boundary():
+    def model(x, y):
+        weights = param("weights", jnp.ones(2) / 2, constraint=constraints.simplex)
+        slope, sd = real("slope", 2), positive("sd", 2)
+        with plate("rows", len(y)):
+            z = sample("z", dist.Categorical(0.5 * (weights + weights**2 / (weights**2).sum())))
+            sample("y", dist.StudentT(4.0, slope[z] * x, sd[z]), obs=y)
+
+    assert count(model, X, Y, at={"weights": np.array([1.0, 0]), "sd": np.array([1, 1e-200])}) == 5
+
+
+def test_a_prior_lends_no_rank():
+    def model(design, y):
+        coef = sample("coef", dist.Normal().expand([4]).to_event())
+        with plate("rows", len(y)):
+            sample("y", dist.Normal(design @ coef), obs=y)
+
+    assert jaxem.EM(model).at({"coef": np.ones(4)}, np.c_[ONE, DUMMIES], Y).num_params == 3
+
+
+def test_a_support_and_a_kink_that_the_declared_values_miss():
+    pareto = plain(lambda _: dist.Pareto(positive("least"), positive("tail")))
+    assert count(pareto, X, 1e-3 * (1 + Y**2), at={"least": 9e-4}) == 2
+    hinge = plain(lambda t: dist.Normal(real("a") + real("b") * jnp.maximum(t - real("knot"), 0)))
+    assert count(hinge, YEAR, Y, at={"knot": 2019.5}) == 3
+
+
+def summed_laplace(x, y):
+    median = real("a") * real("b") * x + real("c")
+    factor("y", dist.Laplace(median, positive("scale")).log_prob(y).sum())
+
+
+def summed_apart(x, y):
+    logits = x[:, None] * real("coef", 3)
+    factor("y", logits[np.arange(ROWS), LEVEL].sum() - jax.nn.logsumexp(logits, 1).sum())
+
+
+def from_statistics(x, y):
+    mean, sd = real("mean"), positive("sd")
+    factor("y", -ROWS * (jnp.log(sd) + (y.var() + (y.mean() - mean) ** 2) / sd**2 / 2))
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"), [(summed_laplace, 3), (summed_apart, 2), (from_statistics, 2)]
+)
+def test_a_factor_that_is_one_number(model, expected):
+    assert count(model, X, Y) == expected
+
+
+def test_a_rare_level_in_each_of_many_blocks():
+    design = np.zeros((20_000, 6))
+    design[np.arange(5) * 4_000, np.arange(5)] = 1
+    design[:, 5] = design.sum(1)
+    assert count(poisson, design, np.ones(20_000)) == 5
+
+
+def test_levels_that_the_largest_batch_lacks():
+    """Each is in the same row of its batch, so batches must not share their random weights."""
+    designs = np.zeros((3, ROWS, 4))
+    designs[:, :, 0], designs[1, 0, 1], designs[2, 0, 2] = 1, 1, 1
+    batches = [(designs[0], Y), (designs[1, :40], X[:40]), (designs[2, :40], Y[:40])]
+    fit = jaxem.EM(normal, num_starts=1).run_batches(KEY, batches)
+    assert fit.num_params == pickle.loads(pickle.dumps(fit)).num_params == 4
+    assert jax.jit(lambda fit: fit.num_params)(fit) == 4
+    assert fit.with_data(*batches[0]).num_params == 2
+
+
+def test_in_float32_and_under_transformations():
+    names = "units far apart", "collinear dummies", "age, period and cohort"
+    designs, ranks = map(np.array, zip(*(DESIGNS[name] for name in names), strict=True))
+    assert [count(poisson, design, LEVEL, dtype=np.float32) for design in designs] == list(ranks)
+
+    def counted(design):
+        return jaxem.EM(poisson).at({"coef": jnp.zeros(4)}, design, LEVEL).num_params
+
+    np.testing.assert_array_equal(jax.jit(jax.vmap(counted))(designs), ranks)
+
+
+def test_closed_forms_are_counted_without_compiling():
+    fit = jaxem.EM(jaxem.models.poisson_mixture).at({"weights": [1, 0], "rate": [1, 1]}, LEVEL, 2)
+    with compilations() as names:
+        assert fit.num_params == 3
+    assert names == []
