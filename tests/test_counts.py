@@ -228,3 +228,44 @@ def test_closed_forms_are_counted_without_compiling():
     with compilations() as names:
         assert fit.num_params == 3
     assert names == []
+
+
+def with_vector(mean, shape=(4,)):
+    return jaxem.EM(plain(lambda t: dist.Normal(mean(real("theta", *shape), t))))
+
+
+def unpacked(theta, t):
+    before, cut, after, _ = theta
+    return jnp.where(t < cut, before, after)
+
+
+@pytest.mark.parametrize(
+    ("mean", "shape", "index"),
+    [
+        (lambda theta, t: jnp.where(t < theta[0], theta[1], theta[2]), (4,), "0"),
+        (lambda theta, t: theta[1 + (t > theta[0])], (4,), "0"),
+        (lambda theta, t: theta[2:][(t[:, None] > theta[:2]).sum(1)], (5,), "0:2"),
+        (lambda theta, t: jnp.exp(theta)[0] * jnp.floor(jnp.exp(theta))[-1], (4,), "3"),
+        (lambda theta, t: theta[LEVEL, 0] * (t > theta[LEVEL, 1]), (3, 2), "0:3, 1"),
+        (lambda theta, t: theta[::2].sum() * (t > theta[1::2].sum()), (4,), "1:4:2"),
+        (lambda theta, t: jnp.split(theta, 2)[0].sum() * jnp.sign(t - theta[2]), (4,), "2"),
+        (unpacked, (4,), "1"),
+    ],
+)
+def test_an_entry_with_no_slope_is_refused(mean, shape, index):
+    with pytest.raises(jaxem.ModelError, match=rf"'theta'\[{index}\] .* no slope"):
+        with_vector(mean, shape).explain(X, Y)
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda theta, t: jnp.where(t < theta[0], 0, theta[1] * (t - theta[0])),
+        lambda theta, t: jnp.where(theta > 0, theta, 0)[1] * t,
+        lambda theta, t: jnp.where(theta.reshape(2, 2)[0, 0] > 0, theta[0], 0) * t,
+        lambda theta, t: theta[LEVEL] * (theta[0] > 0),
+        lambda theta, t: theta[:3][::-1][2] * (theta[0] > 0) * t,
+    ],
+)
+def test_entries_with_a_slope_or_with_no_reader_are_not(mean):
+    assert with_vector(mean).explain(X, Y).roles["theta"] == "parameter"

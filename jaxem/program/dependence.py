@@ -2,7 +2,7 @@
 what multiplies it."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 from jaxem.program import graph
 from jaxem.program.alignment import Place, operand_places, sources, whole
@@ -19,7 +19,6 @@ the entries are weighed by data, or by a matrix whose rows data index."""
 _PRODUCTS = frozenset(
     {"conv_general_dilated", "div", "dot_general", "mul", "nested", "pow", "triangular_solve"}
 )
-_FLAT = frozenset({"ceil", "floor", "round", "sign", "stop_gradient"})
 _KEEP_AXES = frozenset({"concatenate", "cumsum", "pad", "rev", "slice", "split", "tile"})
 
 
@@ -74,16 +73,6 @@ def _follow(root: Node, start: Place | None, own: Node, lengths: set[int]) -> It
 
 def _is_by_data(lookup: Lookup, place: Place | None) -> bool:
     return place is not None and any(not n.reads for n, _ in sources(lookup.indices, place))
-
-
-def without_slope(roots: Any) -> list[Node]:
-    """The parameters that reach these nodes only through comparisons or rounding."""
-
-    def is_flat(node: Node) -> bool:
-        return node.op in _FLAT or not graph.is_real(node)
-
-    sloped = set(graph.walk(roots, lambda node: is_flat(node) or not node.upstream))
-    return [parameter for parameter in graph.variables(roots, "param") if parameter not in sloped]
 
 
 def multipliers(roots: list[Node], own: Node) -> Iterator[tuple[Node, bool]]:

@@ -87,7 +87,7 @@ def extent(node: Node) -> tuple[int, int] | None:
     if node.op == "literal" and node.size and node.dtype.kind in "biu":
         return int(node.settings["value"].min()), int(node.settings["value"].max())
     if node.op not in {*_ARITHMETIC, *_KEEP_VALUES, "select_n"}:
-        return None
+        return (0, 1) if node.dtype == bool else None
     ends: list[Any] = [extent(operand) for operand in node.inputs]
     if node.op == "select_n":
         ends = ends[1:][ends[0][0] : ends[0][1] + 1] if ends[0] else ends[1:]

@@ -14,12 +14,13 @@ import jax.numpy as jnp
 from numpyro.distributions import constraints
 
 from jaxem.program import graph
-from jaxem.program.dependence import multipliers, paths_to, without_slope
+from jaxem.program.dependence import multipliers, paths_to
 from jaxem.program.factors import all_of
 from jaxem.program.graph import Node
 from jaxem.program.jaxprs import derive
 from jaxem.program.layout import Group, hold_units, lay_out, unit_plates
 from jaxem.program.sites import Parameter, Site
+from jaxem.program.slopes import without_slope
 from jaxem.support.errors import ModelError
 
 Role = Literal["likelihood", "latent", "parameter", "parameter with a prior", "fixed parameter"]
@@ -42,9 +43,9 @@ def classify(
         priors += [_as_prior([s for s in others if s.name == name]) for name in sorted(fixed)]
     _refuse_continuous_latents(priors, parameters, groups, latents)
     likelihood = [member.site for group in groups for member in group.members]
-    for parameter in without_slope([(s.arguments, s.log_prob, s.value) for s in likelihood]):
+    for name in without_slope([(s.arguments, s.log_prob, s.value) for s in likelihood], parameters):
         raise ModelError(
-            f"Parameter {parameter.name!r} reaches the likelihood only through comparisons or "
+            f"Parameter {name} reaches the likelihood only through comparisons or "
             "rounding, so it has no slope. Make it a finite latent over its possible values."
         )
 
