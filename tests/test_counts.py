@@ -182,16 +182,47 @@ def summed_apart(x, y):
     factor("y", logits[np.arange(ROWS), LEVEL].sum() - jax.nn.logsumexp(logits, 1).sum())
 
 
+def squares(x, y):
+    residual = y - np.vander(YEAR, 3) @ real("coef", 3) - real("a") * real("b") * x
+    factor("y", -residual @ residual)
+
+
 def from_statistics(x, y):
-    mean, sd = real("mean"), positive("sd")
-    factor("y", -ROWS * (jnp.log(sd) + (y.var() + (y.mean() - mean) ** 2) / sd**2 / 2))
+    coef, design = real("coef", 4), np.c_[ONE, DUMMIES]
+    factor("y", coef @ (design.T @ y) - coef @ (design.T @ design @ coef) / 2)
 
 
 @pytest.mark.parametrize(
-    ("model", "expected"), [(summed_laplace, 3), (summed_apart, 2), (from_statistics, 2)]
+    ("model", "expected"),
+    [(summed_laplace, 3), (summed_apart, 2), (squares, 4), (from_statistics, 3)],
 )
 def test_a_factor_that_is_one_number(model, expected):
     assert count(model, X, Y) == expected
+
+
+def test_hidden_units_that_are_declared_alike():
+    def network(x):
+        return dist.Normal(jnp.tanh(x[:, None] * real("in", 5) + real("bias", 5)) @ real("out", 5))
+
+    assert count(plain(network), X, Y) == 15
+
+
+def test_long_rows_take_the_weight_of_their_owner():
+    def model(owner, design, y, weights):
+        coef = real("coef", 2, 3)
+        with plate("owners", len(weights)), handlers.scale(scale=weights):
+            z = sample("z", dist.Bernoulli(0.5))
+        with plate("rows", len(y)), handlers.scale(scale=weights[owner]):
+            sample("y", dist.Poisson(jnp.exp((coef[z[owner]] * design).sum(-1))), obs=y)
+
+    args = np.arange(ROWS) % 6, DUMMIES, LEVEL, np.array([0.0, 1, 1, 0, 1, 1])
+    assert jaxem.EM(model).at({"coef": np.zeros((2, 3))}, *args).num_params == 4
+
+
+def test_no_finite_slope_gives_no_count():
+    model = plain(lambda x: dist.Normal(jnp.where(x > 0, jnp.sqrt(positive("a") * x), 0)))
+    with pytest.raises(jaxem.ModelError, match=r"cannot be counted.*'a'"):
+        count(model, X, Y)
 
 
 def test_a_rare_level_in_each_of_many_blocks():

@@ -5,15 +5,19 @@ site's elements, since nothing is known of how its arguments may trade off.
 """
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxem.program import graph
 from jaxem.program.factors import Factor
 from jaxem.program.graph import Node
 from jaxem.program.jaxprs import derive
+from jaxem.program.slopes import entries_read
 
 
 def essential(factor: Factor, name: str, argument: Any) -> Any:
@@ -44,33 +48,36 @@ def row_outputs(factor: Factor) -> list[Node]:
 def _pieces(total: Node) -> list[Node]:
     """More outputs for a log density that has fewer elements than it has parameters.
 
-    Each sum over data is opened. Parameters in no such sum are told apart by their slopes.
+    Each sum over rows is opened. Entries in no such sum are told apart by their slopes.
     """
-
-    def sums_data(node: Node) -> bool:
-        reads_data = graph.constants(node) or graph.variables(node, "row")
-        return node.op == "reduce_sum" and bool(reads_data and graph.variables(node, "param"))
-
-    sums = graph.frontier(total, sums_data)
-    alike = {_summed(each): [s for s in sums if _summed(s) == _summed(each)] for each in sums}
-    opened = [_term_by_term(total, each) for each in alike.values()]
-    others = [p for p in graph.variables(total, "param") if p not in graph.variables(sums)]
-    return opened + ([_slopes(total, others)] if others else [])
+    sums = graph.frontier(total, _sums_rows)
+    counts = dict.fromkeys(map(_num_terms, sums))
+    opened = [_term_by_term(total, [s for s in sums if _num_terms(s) == n]) for n in counts]
+    inside = entries_read(sums)
+    outside = {p: ~inside.get(p, np.zeros(p.shape, bool)) for p in graph.variables(total, "param")}
+    outside = {parameter: marks for parameter, marks in outside.items() if marks.any()}
+    return [*opened, _slopes(total, outside)] if outside else opened
 
 
-def _summed(node: Node) -> int:
-    return node.inputs[0].size // node.size
+def _num_terms(node: Node) -> int:
+    is_dot = node.op == "dot_general" and not node.shape
+    is_dot = is_dot and all(len(operand.shape) == 1 for operand in node.inputs)
+    return node.inputs[0].size // max(node.size, 1) if node.op == "reduce_sum" or is_dot else 0
 
 
-def _as_function(total: Node, varied: list[Node]) -> tuple[Any, list[Node]]:
+def _sums_rows(node: Node) -> bool:
+    """A sum over the parameters themselves, as in a linear predictor, has no more terms."""
+    return 0 < sum(v.size for v in node.reads if v.op == "param") < _num_terms(node)
+
+
+def _as_function(total: Node, varied: list[Node]) -> tuple[Callable[..., Any], list[Node]]:
     """`total` as a function of these nodes' values, and of those of the others that it needs."""
     above = set(varied)
     for node in graph.walk(total):
         if not above.isdisjoint(node.inputs):
             above.add(node)
-    others = [
-        n for n in graph.walk(total, lambda n: n in varied or n not in above) if n not in above
-    ]
+    ends = graph.walk(total, lambda node: node in varied or node not in above)
+    others = [node for node in ends if node not in above]
 
     def function(values: list[Any], held: list[Any]) -> Any:
         return graph.evaluate(total, dict(zip(varied + others, values + held, strict=True)))
@@ -79,24 +86,26 @@ def _as_function(total: Node, varied: list[Node]) -> tuple[Any, list[Node]]:
 
 
 def _term_by_term(total: Node, sums: list[Node]) -> Node:
-    """The total if all terms of these sums were like their first, their second, and so on."""
-    (function, others), count = _as_function(total, sums), _summed(sums[0])
+    """The total if all the terms of these sums were like their first, their second, and so on."""
+    (function, others), count = _as_function(total, sums), _num_terms(sums[0])
 
-    def terms_of(node: Node, operand: Any) -> Any:
-        axes = node.settings["axes"]
-        return count * jnp.moveaxis(operand, axes, range(len(axes))).reshape(count, *node.shape)
+    def repeated(node: Node, operands: tuple[Any, ...]) -> Any:
+        axes = node.settings.get("axes", (0,))
+        terms = jnp.moveaxis(math.prod(operands), axes, range(len(axes)))
+        return count * terms.reshape(count, *node.shape)
 
     def each(operands: list[Any], held: list[Any]) -> Any:
-        return jax.vmap(function, (0, None), -1)(list(map(terms_of, sums, operands)), held)
+        return jax.vmap(function, (0, None), -1)(list(map(repeated, sums, operands)), held)
 
-    return derive(each, [node.inputs[0] for node in sums], others)
+    return derive(each, [node.inputs for node in sums], others)
 
 
-def _slopes(total: Node, parameters: list[Node]) -> Node:
-    function, others = _as_function(total, parameters)
+def _slopes(total: Node, entries: dict[Node, np.ndarray]) -> Node:
+    function, others = _as_function(total, list(entries))
 
     def slopes(values: list[Any], held: list[Any]) -> Any:
-        each = jax.jacrev(function)(values, held)
-        return jnp.concatenate([slope.reshape(*total.shape, -1) for slope in each], -1)
+        pairs = zip(jax.jacrev(function)(values, held), entries.values(), strict=True)
+        flat = [slope.reshape(*total.shape, -1)[..., marks.ravel()] for slope, marks in pairs]
+        return jnp.concatenate(flat, -1)
 
-    return derive(slopes, parameters, others)
+    return derive(slopes, list(entries), others)

@@ -1,7 +1,7 @@
 """The entries of parameters that reach a density only through comparisons or rounding."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,20 +14,42 @@ from jaxem.program.sites import Parameter
 Box = tuple[range, ...]
 """Along each dimension of an array, a range that holds all the entries that are read."""
 
+
+class _Read(NamedTuple):
+    node: Node
+    box: Box
+    is_flat: bool
+    """Whether the way from here to the density passes a comparison or rounding."""
+
+
 _FLAT = frozenset({"ceil", "floor", "round", "sign", "stop_gradient"})
 _TIED = "simplex", "sphere", "positive_definite", "other"
 """Domains in which an entry follows from others, and so has their slope."""
 
 
 def without_slope(roots: Any, parameters: Mapping[str, Parameter]) -> Iterator[str]:
-    """The names of such parameters, or parts of them. A box may be too wide, but is never empty."""
+    """The names of such parameters, or parts of them.
+
+    A box may be too wide, so it is named only if none of its entries can have a slope.
+    """
     reads = list(_reads(roots))
-    sloped = {node: np.zeros(node.shape, bool) for node, _, _ in reads}
-    for node, box, is_flat in reads:
-        sloped[node][... if parameters[node.name].domain in _TIED else np.ix_(*box)] |= not is_flat
-    for node, box, is_flat in reads:
-        if is_flat and not sloped[node][np.ix_(*box)].any():
+    sloped = _marked(read for read in reads if not read.is_flat)
+    for node, box, _ in reads:
+        entries = ... if parameters[node.name].domain in _TIED else np.ix_(*box)
+        if node not in sloped or not sloped[node][entries].any():
             yield repr(node.name) + f"[{', '.join(map(_as_index, box))}]" * (box != _all_of(node))
+
+
+def entries_read(roots: Any) -> dict[Node, np.ndarray]:
+    """For each parameter that these nodes read, marks on all the entries that they may."""
+    return _marked(_reads(roots))
+
+
+def _marked(reads: Iterable[_Read]) -> dict[Node, np.ndarray]:
+    marks: dict[Node, np.ndarray] = {}
+    for node, box, _ in reads:
+        marks.setdefault(node, np.zeros(node.shape, bool))[np.ix_(*box)] = True
+    return marks
 
 
 def _as_index(part: range) -> str:
@@ -35,8 +57,8 @@ def _as_index(part: range) -> str:
     return ends if len(part) > 1 else str(part[0])
 
 
-def _reads(roots: Any) -> Iterator[tuple[Node, Box, bool]]:
-    """Each way down to a parameter: what it reads of it, and whether it has lost its slope."""
+def _reads(roots: Any) -> Iterator[_Read]:
+    """One for each way down to a parameter."""
     pending, seen = [(root, _all_of(root), False) for root in graph.leaves(roots)], set()
     while pending:
         node, box, is_flat = step = pending.pop()
@@ -44,7 +66,7 @@ def _reads(roots: Any) -> Iterator[tuple[Node, Box, bool]]:
             continue
         seen.add(step)
         if node.op == "param":
-            yield step
+            yield _Read(*step)
             continue
         is_flat = is_flat or node.op in _FLAT or not graph.is_real(node)
         pending += [(*pair, is_flat) for pair in zip(node.inputs, _boxes(node, box), strict=True)]

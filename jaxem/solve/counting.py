@@ -8,7 +8,7 @@ are tried and the highest is kept.
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,31 +18,50 @@ from jaxem.families.base import smallest
 from jaxem.mstep.coordinates import Params
 from jaxem.mstep.rules import RULES
 from jaxem.passes.problem import Problem
-from jaxem.solve.sketch import AT_ONCE, sketch
+from jaxem.solve.sketch import SPARE, at_once, sketch
 from jaxem.solve.starts import interior
 from jaxem.support.arrays import float_type, under_transform
+from jaxem.support.errors import ModelError
 from jaxem.support.steering import each, on_host, repeat, without_slope, xp
 from jaxem.support.thresholds import Epsilons
 
 NO_RANK = Epsilons(power=0.75)  # columns this near to dependent are so; a cubic in 5 years is 5e-11
 NOISE_MARGIN = 4  # so are those within this many times their measured rounding error
 NUDGE = Epsilons(4)  # that is measured by a relative move which changes little but the rounding
-MOVES = (
-    0.3,
-    1e-5,
-)  # of the arguments, to a generic point; the second, if that overflows or is invalid
+MOVES = 2.0, 0.1, 1e-5, 1e-5
+"""How far the arguments move to each generic point, from the declared values and the fit's in turn.
+
+Declared values are often symmetric, which only a long move undoes. The fit's suit the data's
+supports and kinks. A short move serves where a long one overflows, or leaves a support.
+"""
+UNKNOWN = -1
+"""The count where no slopes are finite, under a transformation, which cannot raise."""
 
 Problems = Callable[[], Iterable[Problem]]
+
+
+class _Search(NamedTuple):
+    tried: Any
+    best: Any
+    """The last of the attempts that gave the highest `rank`."""
+    rank: Any
 
 
 def count_parameters(
     problem: Problem, params: Params, declared: Params, batches: Problems | None = None
 ) -> Array:
     """With `batches`, the problem is one that stands for them all."""
-    count = _closed_form_entries(problem)
-    if problem.coordinates.only(problem.plan.groups.numerical).size:
-        count += _numerical_rank(*without_slope((problem, params, declared)), batches)
-    return xp.rint(count).astype(np.int32)
+    names, rank = problem.plan.groups.numerical, 0
+    if problem.coordinates.only(names).size:
+        problem, params, declared = without_slope((problem, params, declared))
+        rank = _numerical_rank(problem, params, declared, batches)
+    if not under_transform() and rank == UNKNOWN:
+        raise ModelError(
+            f"The parameters cannot be counted: the slopes in {', '.join(map(repr, names))} are "
+            "not finite near these values, or the declared ones. A `where` may be hiding a NaN."
+        )
+    count = xp.rint(_closed_form_entries(problem) + rank)
+    return xp.where(rank == UNKNOWN, UNKNOWN, count).astype(np.int32)[()]
 
 
 def _closed_form_entries(problem: Problem) -> Any:
@@ -64,27 +83,32 @@ def _numerical_rank(
 ) -> Any:
     block = problem.coordinates.only(problem.plan.groups.numerical)
     most = xp.rint(sum(chart.freedom().sum() for chart in block.charts.values()))
-    # The declared values are seldom extreme, and the fit's suit the data's supports and kinks.
     bases = xp.stack([block.inside(block.locate(interior(problem, p))) for p in (declared, params)])
     rng, dtype = np.random.default_rng(0), float_type()
     direction = (rng.choice([-1, 1], block.size) * rng.uniform(0.3, 1, block.size)).astype(dtype)
     moves = xp.asarray(np.outer(MOVES, direction), dtype)
 
-    def highest(problems: Problems, attempts: int) -> Any:
-        def attempt(state: tuple[Any, Any]) -> tuple[Any, Any]:
-            number, best = state
-            base, move = bases[number % len(bases)], moves[number // len(bases)]
-            slopes = abs(_sketches(problems, declared, base[None], [0], [1])).max(0)
-            x = base + move / xp.fmax(1, slopes / xp.sqrt(on_host(problem.sample_size)))
-            return number + 1, xp.maximum(best, _rank_at(problems, declared, x))
+    def rank(problems: Problems, attempt: Any) -> Any:
+        base = bases[attempt % len(bases)]
+        slopes = abs(_sketches(problems, declared, base[None], [0], [1])).max(0)
+        per_unit = slopes / xp.sqrt(on_host(problem.sample_size))
+        return _rank_at(problems, declared, base + moves[attempt] / xp.fmax(1, per_unit))
 
-        start = np.int32(0), np.int32(0)
-        return repeat(lambda state: (state[0] < attempts) & (state[1] < most), attempt, start)[1]
+    def highest(problems: Problems) -> _Search:
+        def go_on(last: _Search) -> _Search:
+            found = rank(problems, last.tried)
+            best = xp.where(found >= last.rank, last.tried, last.best)
+            return _Search(last.tried + 1, best, xp.maximum(found, last.rank))
 
-    # One batch usually has every parameter's rank, and then no other need be read.
-    if batches and highest(lambda: [problem], 1) == most:
-        return most
-    return highest(batches or (lambda: [problem]), len(bases) * len(MOVES))
+        start = _Search(tried=np.int32(0), best=np.int32(0), rank=np.int32(UNKNOWN))
+        return repeat(lambda last: (last.tried < len(MOVES)) & (last.rank < most), go_on, start)
+
+    search = highest(lambda: [problem])
+    if batches is None or search.rank == most:
+        return search.rank
+    # The attempt that served one batch serves them all, unless it loses rank on them.
+    overall = rank(batches, search.best)
+    return overall if overall >= search.rank else highest(batches).rank
 
 
 def _rank_at(problems: Problems, params: Params, x: Array) -> Any:
@@ -92,14 +116,15 @@ def _rank_at(problems: Problems, params: Params, x: Array) -> Any:
 
     So one that cancels, as does a constant added to all logits, is not scaled up into a rank.
     """
-    calls = math.ceil(len(x) / AT_ONCE) + 1
+    calls = math.ceil((len(x) + SPARE) / at_once(len(x)))
     points = xp.stack([x * (1 + NUDGE())] + [x] * calls)
     rows = _sketches(problems, params, points, [0, *range(calls)], [3] + [1] * calls)
-    again, jacobian = rows[:AT_ONCE], rows[AT_ONCE:]
-    rounding = abs(again - jacobian[:AT_ONCE]).max(0) * NOISE_MARGIN * math.sqrt(len(x))
+    again, jacobian = xp.split(rows, [at_once(len(x))])
+    rounding = abs(again - jacobian[: len(again)]).max(0) * NOISE_MARGIN * math.sqrt(len(x))
     noise = NO_RANK() * abs(jacobian).max(0) + rounding + smallest()
     scaled = xp.where(xp.isfinite(noise), jacobian / noise, 0) / math.sqrt(len(jacobian))
-    return (_singular_values(scaled) > 1).sum(dtype=np.int32)
+    rank = (_singular_values(scaled) > 1).sum()
+    return xp.where(xp.isfinite(noise).all(), rank, UNKNOWN).astype(np.int32)
 
 
 def _sketches(
@@ -117,7 +142,7 @@ def _sketches(
     return xp.concatenate(sum(itertools.starmap(of_batch, enumerate(problems()))))
 
 
-def _singular_values(matrix: Array) -> Array:
+def _singular_values(matrix: Array) -> Any:
     """Under `vmap`, of one matrix at a time, for the reason given in `linalg`."""
     if under_transform():
         return jax.custom_batching.sequential_vmap(jax.numpy.linalg.svdvals)(matrix)

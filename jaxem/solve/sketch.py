@@ -17,12 +17,18 @@ from jaxem.program import graph
 from jaxem.program.outputs import essential, row_outputs
 from jaxem.support.arrays import real
 from jaxem.support.compiling import compiled
+from jaxem.support.linalg import DIRECTIONS_AT_ONCE
 from jaxem.support.steering import uniform
 from jaxem.support.tables import Table, keep
 from jaxem.terms.base import Rows, Term
 
-AT_ONCE = 8
-"""How many combinations one call gives."""
+SPARE = 8
+"""With this many more combinations than parameters, no direction is missed by chance."""
+
+
+def at_once(size: int) -> int:
+    """How many combinations one call gives, for this many parameters."""
+    return min(max(SPARE, size // 8), DIRECTIONS_AT_ONCE)
 
 
 @compiled()
@@ -34,7 +40,7 @@ def sketch(problem: Problem, params: Params, x: Array, key: tuple[Any, Any], gai
         moved, parts = params | numerical.values(x), range(len(problem.plan.parts))
         return gain * sum(_of_part(problem, i, moved, (*key, number, i)) for i in parts)
 
-    return jax.vmap(jax.grad(combination), (None, 0))(x, jnp.arange(AT_ONCE)) / gain
+    return jax.vmap(jax.grad(combination), (None, 0))(x, jnp.arange(at_once(len(x)))) / gain
 
 
 def _of_part(problem: Problem, index: int, params: Params, key: tuple[Any, ...]) -> Array:
@@ -87,5 +93,5 @@ def _combined(outputs: list[tuple[Array, Array]], key: tuple[Any, ...]) -> Array
     total = jnp.zeros(())
     for stream, (values, weight) in enumerate(outputs):
         draws = 2 * uniform(key, stream, values.size).reshape(values.shape) - 1
-        total += (draws * jnp.sqrt(weight) * jnp.where(weight > 0, values, 0)).sum()
+        total += (draws * jnp.sqrt(weight) * jnp.where(jnp.isinf(values), 0, values)).sum()
     return total
