@@ -1,45 +1,149 @@
-"""How many free parameters a model has."""
+"""How many free parameters a model has.
 
-from typing import Any
+Closed forms count the entries that they set. The others count the rank of the Jacobian from them
+to the distributions' arguments, at a generic point. No point has a higher rank than that, so a few
+are tried and the highest is kept.
+"""
 
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
 import numpy as np
 from jax import Array
 
-from jaxem.algorithm import e_step
-from jaxem.mstep import newton
+from jaxem.families.base import smallest
 from jaxem.mstep.coordinates import Params
-from jaxem.mstep.expectation import Q
 from jaxem.mstep.rules import RULES
 from jaxem.passes.problem import Problem
-from jaxem.support.compiling import compiled
-from jaxem.support.steering import on_host, xp
-from jaxem.support.thresholds import NO_RANK
+from jaxem.solve.sketch import SPARE, at_once, sketch
+from jaxem.solve.starts import interior
+from jaxem.support.arrays import float_type, under_transform
+from jaxem.support.errors import ModelError
+from jaxem.support.steering import each, on_host, repeat, without_slope, xp
+from jaxem.support.thresholds import Epsilons
+
+NO_RANK = Epsilons(power=0.75)  # columns this near to dependent are so; a cubic in 5 years is 5e-11
+NOISE_MARGIN = 4  # so are those within this many times their measured rounding error
+NUDGE = Epsilons(4)  # that is measured by a relative move which changes little but the rounding
+MOVES = 2.0, 0.1, 1e-5, 1e-5
+"""How far the arguments move to each generic point, from the declared values and the fit's in turn.
+
+Declared values are often symmetric, which only a long move undoes. The fit's suit the data's
+supports and kinks. A short move serves where a long one overflows, or leaves a support.
+"""
+UNKNOWN = -1
+"""The count where no slopes are finite, under a transformation, which cannot raise."""
+
+Problems = Callable[[], Iterable[Problem]]
 
 
-def count_parameters(problem: Problem, params: Params) -> Array:
-    """Closed forms count the entries that they set; the rest count the rank of their curvature."""
-    coordinates, updates = problem.coordinates, problem.plan.updates
+class _Search(NamedTuple):
+    tried: Any
+    best: Any
+    """The last of the attempts that gave the highest `rank`."""
+    rank: Any
+
+
+def count_parameters(
+    problem: Problem, params: Params, declared: Params, batches: Problems | None = None
+) -> Array:
+    """With `batches`, the problem is one that stands for them all."""
+    names, rank = problem.plan.groups.numerical, 0
+    if problem.coordinates.only(names).size:
+        problem, params, declared = without_slope((problem, params, declared))
+        rank = _numerical_rank(problem, params, declared, batches)
+    if not under_transform() and rank == UNKNOWN:
+        raise ModelError(
+            f"The parameters cannot be counted: the slopes in {', '.join(map(repr, names))} are "
+            "not finite near these values, or the declared ones. A `where` may be hiding a NaN."
+        )
+    count = xp.rint(_closed_form_entries(problem) + rank)
+    return xp.where(rank == UNKNOWN, UNKNOWN, count).astype(np.int32)[()]
+
+
+def _closed_form_entries(problem: Problem) -> Any:
     count: Any = 0.0
-    for name, update in updates.items():
+    for name, update in problem.plan.updates.items():
         if update.uses:
-            use, freedom = update.uses[0], coordinates.charts[name].freedom()
+            use, freedom = update.uses[0], problem.coordinates.charts[name].freedom()
             if (use.quantity, use.link) == ("simplex", "logits"):
                 freedom = freedom * (1 - 1 / freedom.shape[-1])
-            each = xp.ravel(freedom.sum(tuple(range(-RULES[use.quantity].event_ndim, 0))))
+            events = xp.ravel(freedom.sum(tuple(range(-RULES[use.quantity].event_ndim, 0))))
             read = np.concatenate([use.index.ravel() for use in update.uses])
-            count += each[np.unique(read[read >= 0])].sum()
-    if coordinates.only(problem.plan.groups.numerical).size:
-        count += on_host(_numerical_rank(problem.padded, params))
-    return xp.rint(count).astype(np.int32)
+            count += events[np.unique(read[read >= 0])].sum()
+    return count
 
 
-@compiled()
-def _numerical_rank(problem: Problem, params: Params) -> Array:
+@np.errstate(all="ignore")
+def _numerical_rank(
+    problem: Problem, params: Params, declared: Params, batches: Problems | None
+) -> Any:
     block = problem.coordinates.only(problem.plan.groups.numerical)
-    q = Q(problem, params, e_step(problem, params))
-    q.priors = []  # they would lend curvature to what the data leave free
-    x = block.inside(block.locate(params))
-    gradient, curvature = newton.derivatives(q.along(params, block), x, block)
-    kinked = newton.is_kinked(gradient, curvature)
-    values = newton.spectrum(curvature * ~kinked * ~kinked[:, None])[0]
-    return (abs(values) > NO_RANK()).sum() + (kinked & (gradient != 0)).sum()
+    most = xp.rint(sum(chart.freedom().sum() for chart in block.charts.values()))
+    bases = xp.stack([block.inside(block.locate(interior(problem, p))) for p in (declared, params)])
+    rng, dtype = np.random.default_rng(0), float_type()
+    direction = (rng.choice([-1, 1], block.size) * rng.uniform(0.3, 1, block.size)).astype(dtype)
+    moves = xp.asarray(np.outer(MOVES, direction), dtype)
+
+    def rank(problems: Problems, attempt: Any) -> Any:
+        base = bases[attempt % len(bases)]
+        slopes = abs(_sketches(problems, declared, base[None], [0], [1])).max(0)
+        per_unit = slopes / xp.sqrt(on_host(problem.sample_size))
+        return _rank_at(problems, declared, base + moves[attempt] / xp.fmax(1, per_unit))
+
+    def highest(problems: Problems) -> _Search:
+        def go_on(last: _Search) -> _Search:
+            found = rank(problems, last.tried)
+            best = xp.where(found >= last.rank, last.tried, last.best)
+            return _Search(last.tried + 1, best, xp.maximum(found, last.rank))
+
+        start = _Search(tried=np.int32(0), best=np.int32(0), rank=np.int32(UNKNOWN))
+        return repeat(lambda last: (last.tried < len(MOVES)) & (last.rank < most), go_on, start)
+
+    search = highest(lambda: [problem])
+    if batches is None or search.rank == most:
+        return search.rank
+    # The attempt that served one batch serves them all, unless it loses rank on them.
+    overall = rank(batches, search.best)
+    return overall if overall >= search.rank else highest(batches).rank
+
+
+def _rank_at(problems: Problems, params: Params, x: Array) -> Any:
+    """Each column is measured against its own rounding error, whatever its units.
+
+    So one that cancels, as does a constant added to all logits, is not scaled up into a rank.
+    """
+    calls = math.ceil((len(x) + SPARE) / at_once(len(x)))
+    points = xp.stack([x * (1 + NUDGE())] + [x] * calls)
+    rows = _sketches(problems, params, points, [0, *range(calls)], [3] + [1] * calls)
+    again, jacobian = xp.split(rows, [at_once(len(x))])
+    rounding = abs(again - jacobian[: len(again)]).max(0) * NOISE_MARGIN * math.sqrt(len(x))
+    noise = NO_RANK() * abs(jacobian).max(0) + rounding + smallest()
+    scaled = xp.where(xp.isfinite(noise), jacobian / noise, 0) / math.sqrt(len(jacobian))
+    rank = (_singular_values(scaled) > 1).sum()
+    return xp.where(xp.isfinite(noise).all(), rank, UNKNOWN).astype(np.int32)
+
+
+def _sketches(
+    problems: Problems, params: Params, points: Array, streams: list[int], gains: list[int]
+) -> Array:
+    """One sketch for each point, stacked, from one reading of the data."""
+    keys, factors = xp.asarray(streams, np.int32), xp.asarray(gains, points.dtype)
+
+    def of_batch(batch: int, problem: Problem) -> Array:
+        def at(i: Any) -> Array:
+            return on_host(sketch(problem.padded, params, points[i], (batch, keys[i]), factors[i]))
+
+        return each(at, len(points))
+
+    return xp.concatenate(sum(itertools.starmap(of_batch, enumerate(problems()))))
+
+
+def _singular_values(matrix: Array) -> Any:
+    """Under `vmap`, of one matrix at a time, for the reason given in `linalg`."""
+    if under_transform():
+        return jax.custom_batching.sequential_vmap(jax.numpy.linalg.svdvals)(matrix)
+    return np.linalg.svdvals(matrix)
