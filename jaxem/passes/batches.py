@@ -4,7 +4,7 @@ Where the program provably treats each row alone, a batch is padded to the size 
 that one compiled pass serves them all. Otherwise each shape is compiled for, and is still exact.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +28,7 @@ from jaxem.support.frames import (
     in_fitted_order,
     require_one_row_order,
 )
-from jaxem.support.thresholds import BATCH_SAMPLE, SAME_IN_BATCHES
+from jaxem.support.thresholds import SAME_IN_BATCHES
 
 
 @compiled_if_large()
@@ -174,18 +174,18 @@ class Batches:
             except DataError as error:
                 raise DataError(f"In batch {number}: {error}") from None
 
-    def sample(self) -> Problem:
-        """Evenly spaced rows from every batch, since files are often sorted; else one batch."""
+    def sample(self, choose: Callable[[Problem, int], np.ndarray]) -> Problem | None:
+        """The rows of each batch that are chosen from its problem and its number of rows.
+
+        None if the batches cannot be joined.
+        """
         parts = []
         for batch in self._cleaned():
             if count := self._rows(batch):
-                place, dim = next(iter(self.dims.items()))
-                share = min(1, BATCH_SAMPLE / self.count / self.shapes[place][dim])
-                rows = np.linspace(0, count - 1, int(np.ceil(share * count))).astype(int)
                 like = batch
-                parts.append(self._take(batch, rows))
+                parts.append(self._take(batch, choose(self._problem(batch), count)))
         if not parts:
-            return self.bound.problem
+            return None
         joined = (
             np.concatenate(each, self.dims[i]) if i in self.dims else each[0]
             for i, each in enumerate(zip(*parts, strict=True))

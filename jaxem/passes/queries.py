@@ -132,8 +132,8 @@ def row_weights(problem: Problem, index: int) -> Array:
     """Of a part that has rows: the mean weight of the units in each."""
     part = problem.plan.parts[index]
     axes, rows = unit_axes(part), part.group.rows
-    if rows is None or part.weight is None:
-        return xp.ones(problem.sizes(index)[rows] if rows else 1, float_type())
+    if rows and part.weight is None and problem.counts[index] is None:
+        return xp.ones(problem.sizes(index)[rows], float_type())
     weights = problem.trimmed(_weights(problem.padded)[index], axes)
     return weights.mean(tuple(dim for dim, axis in enumerate(axes) if axis != rows))
 

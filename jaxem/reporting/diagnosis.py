@@ -60,6 +60,7 @@ SADDLE = (
 )
 
 
+@np.errstate(all="ignore")
 def reason(problem: Problem, solution: Solution, settings: Settings) -> str:
     status, last = Status(int(solution.status)), solution.last
     assert last is not None

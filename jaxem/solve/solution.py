@@ -1,6 +1,5 @@
 """A whole fit, from declared values to the winning run."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +21,7 @@ from jaxem.solve.starts import interior, is_on_saddle
 from jaxem.solve.status import Status
 from jaxem.solve.stepping import Stepper
 from jaxem.solve.stopping import Settings
-from jaxem.solve.subsample import subsample
+from jaxem.solve.subsample import Sample, sample_of_batches, subsample
 from jaxem.solve.support import Support
 from jaxem.solve.winner import Contest
 from jaxem.support.arrays import under_transform
@@ -79,11 +78,9 @@ def _solve(
     # A closed form forgets where it began, so a bad value given for one should not reach the seeds.
     updates = problem.plan.updates
     origin = {name: (declared if updates[name].closed_form else given)[name] for name in updates}
-    sample = subsample(replace(batches.sample()) if batches else problem, key)
-    if batches:
-        sample = sample._replace(thinning=on_host(problem.sample_size / sample.problem.sample_size))
+    held = sample_of_batches(batches, key) if batches else Sample(problem)
     contest = Contest(problem, key, origin, settings, support, watch)
-    run, starts, own = contest.winner(sample, given, options.num_starts, batches is None)
+    run, starts, own = contest.winner(held, given, options.num_starts)
     stepper = stepper if own is None or options.mesh or under_transform() else own
     run = resumed(run._replace(history=run.history_of(room)), settings)
     run = climb(stepper, Space.of(problem), run, settings, watch)
@@ -181,4 +178,4 @@ def single_step(problem: Problem, params: Params) -> tuple[Params, Array]:
 
 @np.errstate(all="ignore")
 def ended_on_saddle(problem: Problem, params: Params, key: Array) -> bool:
-    return bool(is_on_saddle(subsample(problem, _words(key)).problem, params))
+    return bool(is_on_saddle(subsample(Sample(problem), _words(key)).problem, params))

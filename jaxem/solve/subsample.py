@@ -1,23 +1,32 @@
 """A part of large data, on which the search proposes a start."""
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxem.passes import queries
+from jaxem.passes.batches import Batches
 from jaxem.passes.memberships import most_values
-from jaxem.passes.problem import Problem
+from jaxem.passes.problem import Problem, bind
 from jaxem.support.arrays import float_type
 from jaxem.support.steering import on_host, possibly, uniform, xp
 from jaxem.support.tables import Axis, Kind, Table
-from jaxem.support.thresholds import ROWS_PER_PARAMETER, ROWS_PER_VALUE, SUBSAMPLE, WINDOW
+from jaxem.support.thresholds import (
+    BATCH_ENTRIES,
+    BATCH_ROWS,
+    ROWS_PER_PARAMETER,
+    ROWS_PER_VALUE,
+    SUBSAMPLE,
+    WINDOW,
+)
 
 
 class Sample(NamedTuple):
     problem: Problem
-    thinning: Any
+    thinning: Any = 1.0
     """The weight in the whole data that a weight of 1 stands for."""
 
 
@@ -46,8 +55,9 @@ def _cuts(problem: Problem) -> dict[Axis, tuple[int, int, int]]:
     return cuts
 
 
-def _remoteness(problem: Problem, axis: Axis, size: int, weights: Any) -> Any:
+def _remoteness(problem: Problem, axis: Axis, weights: Any) -> Any:
     """How far each row's data and covariates lie from the centre, in squared standard units."""
+    size = len(weights)
     total, shares = np.zeros(size, float_type()), weights / weights.sum()
     for node, array in zip(problem.plan.inputs, problem.data, strict=True):
         along = dict(node.settings["along"]) if node.op == "row" else {}
@@ -69,48 +79,81 @@ def _squared_distances(values: Any, shares: Any) -> Any:
     return xp.einsum("nd,d->n", squares, xp.where(variances > 0, 1 / variances, 0))
 
 
-def _by_importance(weights: Any, remoteness: Any, draws: Any) -> tuple[Any, Any]:
-    """Rows, half by weight and half by remoteness too; and the counts that make up for that."""
+def _by_importance(problem: Problem, axis: Axis, weights: Any, draws: Any) -> tuple[Any, Any]:
+    """Rows, half by weight and half by remoteness too; and how many rows each stands for."""
+    remoteness = _remoteness(problem, axis, weights)
     mean = (weights * remoteness).sum() / weights.sum()
     chances = xp.where(weights > 0, weights * (1 + xp.nan_to_num(remoteness / mean)), 0)
     mass, count = chances.cumsum(), len(draws)
     index = xp.searchsorted(mass, (xp.arange(count) + draws) * (mass[-1] / count))
     chosen = xp.take(chances, index, mode="clip")
-    return index, xp.where(chosen > 0, mass[-1] / weights.sum() / chosen, 0)
+    return index, xp.where(chosen > 0, mass[-1] / count / chosen, 0)
 
 
-def subsample(problem: Problem, key: Any) -> Sample:
+def _counted(problem: Problem, part: int, axis: Axis, counts: Any) -> Problem:
+    table = Table(counts.astype(float_type()), (axis,)) * (problem.counts[part] or Table.of(1.0))
+    return replace(problem, counts=[*problem.counts[:part], table, *problem.counts[part + 1 :]])
+
+
+def subsample(whole: Sample, key: Any) -> Sample:
     """Weighted rows from many stretches of the data; of a long chain, one window from each."""
 
     def take(index: Any, array: Any, dim: int) -> Any:
         return xp.take(xp.asarray(array), index, dim, mode="clip")
 
-    sample, thinning = problem, {}
+    problem = sample = whole.problem
+    thinnings: dict[int, Any] = {}
     for axis, (part, size, length) in _cuts(problem).items():
         if axis.kind == Kind.TIME:
             edges = np.arange(length // WINDOW + 1) * size // (length // WINDOW)
             offsets = uniform(key, -1, length // WINDOW) * (np.diff(edges) - WINDOW + 1)
             index = ((edges[:-1] + offsets.astype(int))[:, None] + np.arange(WINDOW)).ravel()
-            sample, factor = (
+            sample, thinning = (
                 sample.along(axis, functools.partial(take, index), length),
                 size / length,
             )
         else:
             weights = queries.row_weights(problem, part)
-            remoteness = _remoteness(problem, axis, size, weights)
-            index, counts = _by_importance(weights, remoteness, uniform(key, -1, length))
-            sample, factor = (
+            index, counts = _by_importance(problem, axis, weights, uniform(key, -1, length))
+            sample, thinning = (
                 sample.along(axis, functools.partial(take, index), length),
                 weights.sum() / length,
             )
-            own = Table(counts.astype(float_type()), (axis,))
-            sample = replace(
-                sample, counts=[*sample.counts[:part], own, *sample.counts[part + 1 :]]
-            )
-        thinning[part] = thinning.get(part, 1) * factor
-    if not thinning:
-        return Sample(problem, 1.0)
-    most = xp.asarray(list(thinning.values()), float_type()).max()
-    return Sample(
-        replace(sample, sample_size=xp.asarray(on_host(problem.sample_size) / most)), most
-    )
+            sample = _counted(sample, part, axis, counts / thinning)
+        thinnings[part] = thinnings.get(part, 1) * thinning
+    if not thinnings:
+        return whole
+    most = xp.asarray(list(thinnings.values()), float_type()).max()
+    size = xp.asarray(on_host(problem.sample_size) / most)
+    return Sample(replace(sample, sample_size=size), whole.thinning * most)
+
+
+def sample_of_batches(batches: Batches, key: Any) -> Sample:
+    """As many rows as fit in memory, from every batch since files are often sorted; else one batch."""
+    total = float(batches.bound.problem.sample_size)
+    counts: list[np.ndarray] = []
+
+    def choose(problem: Problem, count: int) -> np.ndarray:
+        (axis,) = problem.filled
+        weights = queries.row_weights(problem, 0) * (np.arange(problem.sizes(0)[axis]) < count)
+        rows = np.clip(
+            BATCH_ENTRIES * len(weights) // sum(a.size for a in problem.data), *BATCH_ROWS
+        )
+        wanted = max(math.ceil(rows * float(problem.sample_size) / total), WINDOW)
+        index = np.flatnonzero(weights)
+        own = np.ones(len(index))
+        if len(index) > wanted:
+            index, own = _by_importance(problem, axis, weights, uniform(key, len(counts), wanted))
+        counts.append(own)
+        return index
+
+    sample = batches.sample(choose)
+    if sample is None:
+        sample = bind(batches.model, batches.largest, {}).problem
+        return Sample(sample, total / float(sample.sample_size))
+    rows = sample.plan.parts[0].group.rows
+    if rows is None:
+        return Sample(sample, 1.0)
+    thinning = np.concatenate(counts).mean().astype(float_type())
+    sample = _counted(sample, 0, rows, np.concatenate(counts) / thinning)
+    return Sample(replace(sample, sample_size=np.asarray(total / thinning, float_type())), thinning)

@@ -17,7 +17,7 @@ from jaxem.solve.standing import SOUND, Standing
 from jaxem.solve.starts import interior
 from jaxem.solve.stepping import Stepper
 from jaxem.solve.stopping import Settings
-from jaxem.solve.subsample import Sample
+from jaxem.solve.subsample import Sample, subsample
 from jaxem.solve.support import Support
 from jaxem.support.arrays import under_transform
 from jaxem.support.steering import branch, take
@@ -47,38 +47,26 @@ class Contest:
     support: Support
     watch: Watch
 
-    def winner(
-        self, sample: Sample, given: Params, num_starts: int | None, has_rows: bool
-    ) -> Winner:
-        """`has_rows` is false if the problem is one batch that stands for many."""
+    def winner(self, held: Sample, given: Params, num_starts: int | None) -> Winner:
+        """`held` is the data in memory: the problem itself, unless that stands for batches."""
+        sample = subsample(held, self.key)
         lanes = num_starts or default_lanes(sample.problem)
         rounds = np.clip(default_patience(sample.problem) // (2 * lanes), 1, MOST_START_ROUNDS)
         search = self._search(sample, lanes, MOST_PATIENCE)
         found = search.run(given, num_starts or lanes * int(rounds))
-        starts = found.starts
-        if not under_transform():
-            starts = Starts(*take(starts[:3], slice(found.num_starts)), *starts[3:])
-        if sample.problem is self.problem:
-            return Winner(found.best, starts, search.proposer.stepper)
-
-        # What a subsample sets aside need not be higher on all the data.
-        params, starts = self._carried(search.proposer, found), starts._replace(set_aside=np.False_)
+        first = self._on_all_data(search, found)
+        if sample is held or not search.proposer.views:
+            return first
 
         def repaired() -> Winner:
-            again = self._search(Sample(self.problem, 1.0), FEWEST_LANES, SECOND_PATIENCE).run(
-                params, 0
-            )
-            agreeing = starts.num_agreeing * again.starts.num_agreeing
+            second = self._search(held, FEWEST_LANES, SECOND_PATIENCE)
+            run, own, _ = self._on_all_data(second, second.run(first.run.state.point.params, 0))
+            agreeing = first.starts.num_agreeing * own.num_agreeing
             return Winner(
-                again.best, starts._replace(num_agreeing=agreeing, set_aside=again.starts.set_aside)
+                run, first.starts._replace(num_agreeing=agreeing, set_aside=own.set_aside)
             )
 
-        is_open = has_rows and bool(search.proposer.views) and _is_open(found, search.race.slack)
-        return branch(
-            is_open,
-            repaired,
-            lambda: Winner(begin(Space.of(self.problem), params, FINISH_STEPS + 1), starts),
-        )
+        return branch(_is_open(found, search.race.slack), repaired, lambda: first)
 
     def _search(self, sample: Sample, lanes: int, most_patience: int) -> Search:
         def judge(run: Run) -> Standing:
@@ -90,16 +78,22 @@ class Contest:
         race = Race(proposer.stepper, self.settings, judge, noise, self.watch)
         return Search(proposer, race, min(default_patience(sample.problem), most_patience))
 
-    def _carried(self, proposer: Proposer, found: Findings) -> Params:
-        """A subsample's best, as a start on all the data.
+    def _on_all_data(self, search: Search, found: Findings) -> Winner:
+        """A subsample only proposes.
 
         Its responsibilities are what it has to give. Coefficients can have run off to infinity on
         it, a component can have collapsed, and a rare outcome can be missing.
         """
-        params = found.best.state.point.params
+        proposer, starts, params = search.proposer, found.starts, found.best.state.point.params
+        if not under_transform():
+            starts = Starts(*take(starts[:3], slice(found.num_starts)), *starts[3:])
+        if proposer.problem is self.problem:
+            return Winner(found.best, starts, proposer.stepper)
         is_unsafe = bool(proposer.space.on_rows) or found.standing.grade != SOUND
-        params = branch(is_unsafe, lambda: proposer.refitted(params, self.watch), lambda: params)
-        return interior(self.problem, params, 1 / proposer.space.sample_size)
+        loose = branch(is_unsafe, lambda: proposer.refitted(params, self.watch), lambda: params)
+        loose = interior(self.problem, loose, 1 / proposer.space.sample_size)
+        run = begin(Space.of(self.problem), loose, FINISH_STEPS + 1)
+        return Winner(run, starts._replace(set_aside=np.False_))
 
 
 def _is_open(found: Findings, noise: float) -> Any:

@@ -67,7 +67,7 @@ SUBSAMPLE = 2048  # rows for the race, which place a component of 5% to a tenth 
 ROWS_PER_PARAMETER = 10  # more rows for a larger model, by the usual rule of thumb
 ROWS_PER_VALUE = 100  # and for a latent of many values, some of which will be rare
 WINDOW = 64  # consecutive steps taken from a long chain, and the fewest sequences taken
-BATCH_SAMPLE = 4096  # rows drawn from batches for the race
+BATCH_ROWS, BATCH_ENTRIES = (4096, 65_536), 2**23  # held for the search, of all the batches
 CHANCE_GAIN = 8  # what noise lets a component gain, besides 1 for each of its parameters
 SAMPLE_NOISE = 2.5  # times that: a lead on a subsample that all the data could overturn
 POWER_STEPS = 4  # enough to find the axis through two clusters that are apart
@@ -126,6 +126,5 @@ SAME_IN_BATCHES = 1e-12  # relative; what the batches share may differ by roundi
 # Errors and counts
 OFF_OPTIMUM = 1e-2  # the most that Newton may gain at an optimum: 0.14 standard errors
 NO_INFORMATION = Epsilons(power=0.7)  # an eigenvalue of the scaled information that is rounding
-NO_RANK = Epsilons(power=0.75)  # the same for the curvature of Q, which has less cancellation
 UNDETERMINED = Epsilons(power=0.25)  # a value that moves this much along such a direction is free
 BOUNDARY = 1e-6  # a probability this close to 0 or 1 has no standard error
