@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jaxem.passes.call import Call
 from jaxem.passes.impute import impute, missing_counts, require_indices_in_range
 from jaxem.passes.problem import Problem
 from jaxem.reporting import diagnosis
+from jaxem.reporting.infinite import infinite_estimates
 from jaxem.reporting.summary import summary
 from jaxem.solve import information
 from jaxem.solve.counting import count_parameters
@@ -111,8 +113,19 @@ class Fit:
 
     @property
     def message(self) -> str:
-        """Why it stopped, in words."""
-        return self._message or diagnosis.REASONS[self.status]
+        """Why it stopped, in words, and which estimates are at infinity."""
+        return (self._message or diagnosis.REASONS[self.status]) + self._on_infinity
+
+    @cached_property
+    def _on_infinity(self) -> str:
+        """Worked out on request, since it needs code that a fit does not compile."""
+        if under_transform() or not (self.converged and self.num_steps and self._call.skeleton):
+            return ""
+        with precision(self.em.dtype):
+            sentence = infinite_estimates(*self._point(needs_rows=False))
+        if sentence and not self._call.has_rows:
+            sentence += " This is judged on the largest batch."
+        return sentence and f" {sentence}"
 
     @property
     def _outcome(self) -> Any:
@@ -122,16 +135,18 @@ class Fit:
         is_excused = (self.em.tol == 0) & (self.status == Status.OUT_OF_STEPS)
         return self.status * (1 - is_excused)
 
+    def _point(self, needs_rows: bool = True) -> tuple[Problem, Any]:
+        """The problem and the parameters as the engine holds them, in the precision in force."""
+        problem, declared, _ = self._call.bound(needs_rows)
+        return problem, given_values(problem, declared, self.params, check=False)
+
     def _ask(self, question: Callable[..., Any], *more: Any, needs_rows: bool = True) -> Any:
         if np.ndim(self._code):
             raise ValueError(
                 "This is a batch of fits. Use `jax.vmap`, or index it with `jax.tree.map`."
             )
         with precision(self.em.dtype):
-            problem, declared, _ = self._call.bound(needs_rows)
-            answer = question(
-                problem, given_values(problem, declared, self.params, check=False), *more
-            )
+            answer = question(*self._point(needs_rows), *more)
         return result(answer)
 
     def _ask_of_latents(self, question: Callable[..., Any], *more: Any) -> Any:
@@ -212,8 +227,7 @@ class Fit:
     def refit(self, weights: Any) -> "Fit":
         """Fit again from these parameters, with new `unit_weights`. It keeps no data or history."""
         with precision(self.em.dtype):
-            problem, declared, _ = self._call.bound()
-            start = given_values(problem, declared, self.params, check=False)
+            problem, start = self._point()
             solution = solve_reweighted(
                 problem, start, xp.asarray(weights, float_type()), self.em.options.settings
             )
@@ -234,12 +248,14 @@ class Fit:
     def standard_errors(self) -> dict[str, Any]:
         """From observed information.
 
-        NaN away from an optimum, on a boundary, or where the data do not settle a value.
+        NaN away from a maximum, on a boundary, at infinity, or where a value is not identified.
         """
 
         def errors(problem: Problem, params: Any) -> Any:
+            found = information.assess(problem, params, self.em.tol).errors
+            has_collapsed = self._code == Status.COLLAPSED
             return as_declared(
-                problem, information.standard_errors(problem.padded, params, self.em.tol)
+                problem, {name: xp.where(has_collapsed, np.nan, e) for name, e in found.items()}
             )
 
         return self._ask(errors)
@@ -279,7 +295,7 @@ class Fit:
         with precision(self.em.dtype):
             problem, _, constants = self._call.bound()
             missing = missing_counts(problem.plan, constants)
-        print(summary(self, self.standard_errors() if self.num_steps else None, missing))
+        print(summary(self, self.standard_errors(), missing))
 
     def __getstate__(self) -> dict[str, Any]:
         """A mesh names the devices of one process, so a pickle leaves it out."""

@@ -66,6 +66,8 @@ def likelihood_ratio_test(
     replicates.require_sound("likelihood_ratio_test", num_replicates, null_fit, fit)
     null_fit._require_unchanged()
     fit._require_unchanged()
+    for each in (null_fit, fit):
+        replicates.require_optimum("likelihood_ratio_test", each)
     if null_fit.num_params > fit.num_params:
         raise ValueError(
             f"The null has {null_fit.num_params} free parameters and the alternative only "

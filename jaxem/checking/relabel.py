@@ -8,6 +8,7 @@ Parameters are dicts of arrays by name; `draws` has one more axis in front. All 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import combinations, pairwise, product
 from typing import Any, NamedTuple
 
@@ -63,7 +64,8 @@ def find_symmetries(objective: Callable[[Params], Any], point: Mapping[str, Any]
     equal weights: give a posterior draw or a bootstrap replicate, not the fit itself.
 
     With two labels, a parameter may also be mirrored: a `Bernoulli` weight p becomes 1 - p, and a
-    logit changes sign. Labels kept in separate parameters (`mean_a`, `mean_b`) are not found.
+    logit changes sign. Labels kept in separate parameters (`mean_a`, `mean_b`) must first be
+    stacked: see `counterparts`.
     """
     params = {name: np.asarray(value, float) for name, value in point.items()}
     if not np.isfinite(float(objective(params))):
@@ -83,6 +85,31 @@ def find_symmetries(objective: Callable[[Params], Any], point: Mapping[str, Any]
                 if len(labels := np.flatnonzero(group == label)) > 1:
                     symmetries.append(Symmetry(size, tuple(labels.tolist()), dict(items)))
     return symmetries
+
+
+def counterparts(
+    objective: Callable[[Params], float], neutral: Params, point: Params
+) -> list[list[str]]:
+    """The names, grouped where they play one role for different labels, as `mean_a` and `mean_b`.
+
+    From a `neutral` point, where all components are alike, the same move of either has the same
+    effect. A group keeps the order of `neutral`, and is a proposal for `find_symmetries` to check.
+    """
+
+    @cache
+    def effect(name: str, donor: str) -> float:
+        return objective(neutral | {name: point[donor]})
+
+    def is_like(name: str, first: str) -> bool:
+        return point[name].shape == point[first].shape and bool(
+            np.isclose(effect(name, first), effect(first, first), _OBJECTIVE_RTOL, _OBJECTIVE_ATOL)
+        )
+
+    groups: dict[str, list[str]] = {}
+    for name in neutral:
+        leader = next((first for first in groups if is_like(name, first)), name)
+        groups.setdefault(leader, []).append(name)
+    return list(groups.values())
 
 
 def _invariant_swaps(

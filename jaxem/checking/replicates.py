@@ -9,13 +9,17 @@ import numpy as np
 
 from jaxem.fit import Fit
 from jaxem.reporting.progress import progress
+from jaxem.solve.information import assess
 from jaxem.solve.status import Status
-from jaxem.support.arrays import under_transform
+from jaxem.support.arrays import precision, under_transform
 from jaxem.support.errors import ConvergenceWarning
+from jaxem.support.thresholds import OFF_OPTIMUM
 
 BATCH = 20
 SMALL = 50_000
 """Data with more entries keep the processor busy alone, and a batch would only cost memory."""
+MOST_ASSESSED = 1000
+"""The curvature takes a dozen passes for each parameter: up to here, about what replicates cost."""
 
 
 def is_small(arrays: Any) -> bool:
@@ -42,8 +46,26 @@ def require_sound(caller: str, num_replicates: int, *fits: Fit) -> None:
     for fit in fits:
         if np.ndim(fit.status):
             raise ValueError(f"`{caller}` takes one fit. Index a batch with `jax.tree.map`.")
-        if fit._outcome != Status.CONVERGED:
+        if fit._outcome not in (Status.CONVERGED, Status.OUT_OF_STEPS):  # `em.at` takes no steps
             raise ValueError(f"`{caller}` needs a converged fit. {fit.message}")
+
+
+def require_optimum(caller: str, fit: Fit) -> dict[str, Any] | None:
+    """A status is no evidence of one. Gives the unidentified entries, if it can afford to."""
+    with precision(fit.em.dtype):
+        problem, params = fit._point()
+        if problem.coordinates.size <= MOST_ASSESSED:
+            is_maximum, _, unidentified = assess(problem, params, fit.em.tol)
+        else:
+            again, unidentified = fit.refit(fit.unit_weights()), None
+            gain = float(again.objective) - float(fit.objective)
+            is_maximum = again._outcome == Status.CONVERGED and gain <= OFF_OPTIMUM + 2 * fit.em.tol
+    if not is_maximum:
+        raise ValueError(
+            f"`{caller}` needs a converged fit, but these parameters are not at an optimum of "
+            "these data. Run EM on them until it converges."
+        )
+    return unidentified
 
 
 def count_failures(outcomes: np.ndarray) -> dict[Status, int]:

@@ -1,18 +1,23 @@
 """The nonparametric bootstrap: fit again with the independent units resampled."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import compress, islice
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxem.checking import replicates
-from jaxem.checking.relabel import Params, align, find_symmetries
+from jaxem.checking.relabel import Params, align, counterparts, find_symmetries
 from jaxem.fit import Fit
+from jaxem.passes.queries import reweighted
+from jaxem.solve.infinity import at_infinity, candidates
+from jaxem.solve.starts import as_declared, given_values
 from jaxem.solve.status import Status
-from jaxem.support.arrays import precision, result
-from jaxem.support.errors import DataError, ModelError
+from jaxem.support.arrays import float_type, precision, result
+from jaxem.support.errors import ConvergenceWarning, DataError, ModelError
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,6 +27,7 @@ class Bootstrap:
     Attributes:
         params: the fit's own estimates.
         samples: by site, the replicates that converged, along a first axis, with the fit's labels.
+            An entry is infinite where its estimate is, and NaN if it is not identified.
         num_replicates: how many were tried.
         failures: how many of them stopped for each bad reason.
     """
@@ -44,9 +50,20 @@ class Bootstrap:
         if not 0 < level < 1:
             raise ValueError(f"`level` must lie between 0 and 1; got {level!r}.")
         tails = [(1 - level) / 2, (1 + level) / 2]
-        # The (B + 1) p-th order statistics. NumPy's default rule covers 1% too little at B = 200.
-        return self._reduce(lambda draws: np.quantile(draws, tails, axis=0, method="weibull"))
 
+        def percentile(draws: np.ndarray) -> np.ndarray:
+            # The (B + 1) p-th order statistics. NumPy's default covers 1% too little at B = 200.
+            return np.quantile(draws, tails, axis=0, method="weibull")
+
+        def limits(draws: np.ndarray) -> np.ndarray:
+            # NumPy cannot interpolate to infinity. A lower limit of +inf would be no limit.
+            sides = percentile(np.sign(draws) * np.isinf(draws))
+            low, high = np.where(sides, sides * np.inf, percentile(np.nan_to_num(draws)))
+            return np.where([low < np.inf, high > -np.inf], [low, high], np.nan)
+
+        return self._reduce(limits)
+
+    @np.errstate(all="ignore")  # infinite replicates have no spread
     def _reduce(self, function: Callable[[np.ndarray], Any]) -> dict[str, Any]:
         def reduce(draws: Any) -> np.ndarray:
             if len(draws) < 2:
@@ -72,6 +89,7 @@ def bootstrap(fit: Fit, key: jax.Array, *, num_replicates: int = 200) -> Bootstr
 
     A unit of frequency weight w counts as w units. Each replicate starts from the fit's parameters,
     so the spread is that of this optimum. Those that fail are left out, counted and warned of.
+    An entry that is not identified gets NaN, and a limit is infinite where the replicates' is.
     """
     replicates.require_sound("bootstrap", num_replicates, fit)
     every, drawn = np.asarray(fit.unit_weights(), float), fit._resampled_units()
@@ -84,8 +102,23 @@ def bootstrap(fit: Fit, key: jax.Array, *, num_replicates: int = 200) -> Bootstr
         )
     if total < 2:
         raise DataError(f"The weights are frequencies, but add up to {total:.3g}. Give counts.")
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    width = replicates.batch_size((weights, fit.args, fit.kwargs))
+    unidentified = replicates.require_optimum("bootstrap", fit)
+    if unidentified is None:
+        warnings.warn(
+            f"With over {replicates.MOST_ASSESSED} parameters, `bootstrap` does not check that "
+            "they are identified. `fit.standard_errors()` is NaN for those that are not.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    width, size = replicates.batch_size((weights, fit.args, fit.kwargs)), round(total)
+
+    def resamples() -> Iterator[np.ndarray]:
+        """The units' counts, the same each time. They are too large to keep."""
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        while True:
+            counts = every.copy()
+            counts[drawn] = rng.multinomial(size, weights / total) * (total / size)
+            yield counts
 
     def refit(counts: Any) -> tuple[dict[str, Any], Any]:
         replicate = fit.refit(counts)
@@ -97,26 +130,49 @@ def bootstrap(fit: Fit, key: jax.Array, *, num_replicates: int = 200) -> Bootstr
         # No `jit` around it: that would be compiled for each fit, and the engine's own is shared.
         return jax.device_get(jax.vmap(refit)(counts))
 
-    size, batches = round(total), []
+    supply, batches = resamples(), []
     with precision(fit.em.dtype), replicates.bar(fit, num_replicates) as advance:
         for done in range(0, num_replicates, width):
-            counts = np.tile(every, (width, 1))
-            counts[:, drawn] = rng.multinomial(size, weights / total, width) * (total / size)
-            batches.append(batch(counts))
+            batches.append(batch(np.array(list(islice(supply, width)))))
             advance(min(width, num_replicates - done))
     draws, outcomes = jax.tree.map(lambda *x: np.concatenate(x)[:num_replicates], *batches)
     sound = outcomes == Status.CONVERGED
     draws = jax.tree.map(lambda stack: stack[sound], draws)
-    samples = result(_relabelled(fit, draws) if sound.any() else draws)
-    samples = {name: samples[name] for name in fit.params}
+    if sound.any():
+        draws = _marked(fit, _relabelled(fit, draws), compress(resamples(), sound), unidentified)
+    samples = {name: result(draws[name]) for name in fit.params}
     return Bootstrap(fit.params, samples, num_replicates, replicates.count_failures(outcomes))
 
 
-def _by_path(params: dict[str, Any]) -> Params:
+def _marked(
+    fit: Fit, draws: dict[str, Any], resamples: Iterator[np.ndarray], unidentified: Params | None
+) -> dict[str, Any]:
+    """The draws, with infinity or NaN in place of each value at which EM merely happened to stop."""
+
+    def mark(values: Any, sides: Any) -> Any:
+        return np.where(sides, np.copysign(np.inf, sides), values).astype(float_type())
+
+    with precision(fit.em.dtype):
+        (problem, params), rows = fit._point(), []
+        own = at_infinity(problem, params)
+        for i, counts in enumerate(resamples):
+            row = given_values(problem, params, jax.tree.map(lambda x, i=i: x[i], draws), False)  # type: ignore[misc]
+            if any(candidates(problem)):
+                sides = at_infinity(reweighted(problem, counts.astype(float_type())), row)
+                row = jax.tree.map(mark, row, sides)
+            rows.append(row)
+        stacks = jax.tree.map(lambda *x: np.stack(x), *rows)
+        for name, is_free in (unidentified or {}).items():
+            stacks[name] = np.where(is_free, np.nan, stacks[name])
+        # A replicate that starts at infinity may not find its way back, so it sets no limit.
+        return as_declared(problem, jax.tree.map(mark, stacks, own))
+
+
+def _by_path(params: dict[str, Any], order: Callable[[Any], list[str]] = sorted) -> Params:
     """One array for each leaf, since a parameter may be a pytree."""
     return {
         name + jax.tree_util.keystr(path): np.asarray(leaf)
-        for name in sorted(params)
+        for name in order(params)
         for path, leaf in jax.tree.leaves_with_path(params[name])
     }
 
@@ -133,11 +189,7 @@ def _relabelled(fit: Fit, draws: dict[str, Any]) -> dict[str, Any]:
     def unflatten(point: Params) -> dict[str, Any]:
         return jax.tree.unflatten(tree, [point[name] for name in stacks])
 
-    def objective(point: Params) -> float:
-        if any(point[n][zeros[n]].any() for n in zeros) or not all(
-            _rises(point[n]) for n in rising
-        ):
-            return np.nan
+    def evaluate(point: Params) -> float:
         params = unflatten(point)
         try:  # The bound meets the objective at its own anchor, and needs no new trace.
             return float(replace(fit, params=params).lower_bound(params))
@@ -146,7 +198,33 @@ def _relabelled(fit: Fit, draws: dict[str, Any]) -> dict[str, Any]:
 
     # A single replicate has ties and zeros, which would pass for symmetries.
     typical = {name: stack.mean(0, float) for name, stack in stacks.items()}
-    return unflatten(align(stacks, _by_path(fit.params), find_symmetries(objective, typical)))
+    groups = counterparts(evaluate, _by_path(_neutral(fit), list), typical)
+
+    def join(point: Params) -> Params:
+        """Labels that are kept in separate parameters get a last axis."""
+        return {names[0]: np.stack([point[name] for name in names], -1) for names in groups}
+
+    def part(joined: Params) -> Params:
+        return {name: joined[names[0]][..., i] for names in groups for i, name in enumerate(names)}
+
+    def objective(joined: Params) -> float:
+        point = part(joined)
+        if any(point[n][zeros[n]].any() for n in zeros):
+            return np.nan
+        return evaluate(point) if all(_rises(point[n]) for n in rising) else np.nan
+
+    symmetries = find_symmetries(objective, join(typical))
+    return unflatten(part(align(join(stacks), join(_by_path(fit.params)), symmetries)))
+
+
+def _neutral(fit: Fit) -> dict[str, Any]:
+    """Parameters that favour no label: even odds, and the same value in every component."""
+    with precision(fit.em.dtype):
+        problem, params = fit._point()
+        low, high = problem.coordinates.edges
+        centre = np.where(np.isfinite(high), high / 2, np.isfinite(low))
+        with np.errstate(all="ignore"):
+            return as_declared(problem, params | problem.coordinates.values(centre))
 
 
 def _rises(values: np.ndarray) -> bool:

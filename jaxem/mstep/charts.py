@@ -73,6 +73,10 @@ class Chart:
     def on_boundary(self, value: Array) -> Any:
         return False
 
+    def room(self, value: Array) -> Any:
+        """How far each entry is from an edge that its coordinates can reach or straddle."""
+        return np.inf
+
 
 def wrapped(angle: Array) -> Array:
     return angle - 2 * np.pi * xp.round(angle / (2 * np.pi))
@@ -125,7 +129,10 @@ class Simplex(Sphere):
         return value / value.sum(-1, keepdims=True)
 
     def on_boundary(self, value: Array) -> Any:
-        return xp.minimum(value, 1 - value) < BOUNDARY
+        return self.room(value) < BOUNDARY
+
+    def room(self, value: Array) -> Any:
+        return xp.minimum(value, 1 - value)
 
 
 class Interval(Chart):
@@ -157,7 +164,11 @@ class Interval(Chart):
 
     def on_boundary(self, value: Array) -> Any:
         low, high = self._ends
-        return xp.minimum(value - low, high - value) < BOUNDARY * (high - low)
+        return self.room(value) < BOUNDARY * (high - low)
+
+    def room(self, value: Array) -> Any:
+        low, high = self._ends
+        return xp.minimum(value - low, high - value)
 
 
 class Positive(Chart):
@@ -244,6 +255,10 @@ class Ordered(Chart):
         gaps, margin = self._gaps(value)
         is_tied = self.logarithms & (gaps <= 2 * margin)
         return value + xp.where(is_tied, GAP + 2 * margin, 0).cumsum(-1)
+
+    def room(self, value: Array) -> Any:
+        below = xp.where(self.logarithms, self._gaps(value)[0], np.inf)
+        return xp.minimum(below, xp.diff(value, append=np.inf))
 
 
 class PositiveOrdered(Ordered):

@@ -5,10 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxem.reporting.diagnosis import REASONS
+from jaxem.solve.status import Status
 from jaxem.support.thresholds import SAME_VALUE
 
 
-def _entries(params: dict[str, Any]) -> dict[str, float]:
+def by_entry(params: dict[str, Any]) -> dict[str, float]:
     entries = {}
     for (site, *path), values in jax.tree.leaves_with_path(params):
         for index, value in np.ndenumerate(np.asarray(values)):
@@ -18,7 +20,7 @@ def _entries(params: dict[str, Any]) -> dict[str, float]:
 
 
 def summary(fit: Any, errors: dict[str, Any] | None, missing: dict[str, int]) -> str:
-    estimates, spreads = _entries(fit.params), _entries(errors or {})
+    estimates, spreads = by_entry(fit.params), by_entry(errors or {})
     width = max(map(len, ["parameter", *estimates]))
     lines = [f"{'parameter':<{width}}  {'estimate':>12}  {'std. error':>12}"]
     for name, value in estimates.items():
@@ -41,4 +43,5 @@ def summary(fit: Any, errors: dict[str, Any] | None, missing: dict[str, int]) ->
     if not fit.num_steps:
         facts = {name: fact for name, fact in facts.items() if name not in ("status", "starts")}
     lines += ["", *(f"{name:<16} {value}" for name, value in facts.items())]
-    return "\n".join(lines if fit.converged and fit.num_steps else [*lines, fit.message])
+    is_plain = fit.message == REASONS[Status.CONVERGED]
+    return "\n".join(lines if is_plain else [*lines, fit.message])
