@@ -20,6 +20,7 @@ from jaxem.support.compiling import compiled
 from jaxem.support.steering import on_host
 
 UNBOUNDED = "real", "positive", "half_line", "ordered", "positive_ordered"
+RUNAWAY = 10  # an entry that drifts by fewer of its errors only follows one that runs off
 LENGTHS = 1, 4, 16, 64  # of a move, in multiples of what would double the values that it changes
 FALL = 0.5  # what the objective loses at a standard error; one separated row loses log 2
 LEVEL = 0.05  # a change that is small beside that, yet above a density's error at a vast `df`
@@ -68,7 +69,8 @@ def _certain_logits(problem: Problem, params: Params, names: tuple[str, ...]) ->
 @np.errstate(all="ignore")  # a move may leave the parameter space
 def _on_plateaus(problem: Problem, params: Params, names: tuple[str, ...]) -> Params:
     found, flat = survey(problem, params, names), entries(problem, names)
-    singles, combinations = np.split(errors_and_drifts(problem, params, names, found)[1], 2, 1)
+    errors, drifts = errors_and_drifts(problem, params, names, found)
+    singles, combinations = np.split(drifts * (abs(drifts) > RUNAWAY * errors[:, None]), 2, 1)
     values = flat.locate(params)
     # A fit that ran off came from near 0, so the way out is the nearest to a growth of all values.
     spans = [*singles.T[singles.any(0) & ~found.on_edge, :, None], combinations]

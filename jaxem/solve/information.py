@@ -16,10 +16,11 @@ from jaxem.mstep.charts import Chart
 from jaxem.mstep.coordinates import Coordinates, Params
 from jaxem.passes.problem import Problem
 from jaxem.passes.queries import evaluate
+from jaxem.solve.twins import parting_twins
 from jaxem.support.arrays import epsilon, under_transform
 from jaxem.support.compiling import compiled
 from jaxem.support.linalg import eigh, gradient_and_hessian, matmul
-from jaxem.support.steering import on_host, without_slope, xp
+from jaxem.support.steering import on_host, possibly, without_slope, xp
 from jaxem.support.thresholds import OFF_OPTIMUM, OUTWARD_MOVE, Epsilons
 
 PROBE = 0.05  # in standard errors: near enough for a parabola, and its fall is far above rounding
@@ -117,7 +118,8 @@ def survey(problem: Problem, params: Params, names: tuple[str, ...]) -> Survey:
     unit = xp.where(steepness > 0, 1 / steepness, 1 + abs(x))
     own_gain = xp.where(gradient != 0, gradient**2 / abs(own) / 2, 0)
     own_changes, is_parabola = probe(identity * unit, own * unit * unit, own_gain)
-    is_crossing = (steepness == 0) & curvature.any(0)  # as a * b at 0, a saddle only in both
+    is_peak = (own_changes < -(PROBE**2)).all(0)
+    is_crossing = (steepness == 0) & curvature.any(0) & ~is_peak  # as a * b at 0, a saddle in both
     is_single = ~is_parabola & ~is_crossing
 
     # A Hessian squares the condition number. Computed again in a basis that undoes that, it
@@ -137,7 +139,7 @@ def survey(problem: Problem, params: Params, names: tuple[str, ...]) -> Survey:
     rise = xp.nan_to_num(xp.stack([own_changes, changes])).max() - rounding
     firm = directions * is_firm
     on_edge = is_single & block.logarithms & (gradient < -OUTWARD_MOVE * abs(own))
-    on_kink = is_single & (own_changes < -(PROBE**2)).all(0)
+    on_kink = is_single & is_peak
     # The other coordinates follow one that is free to move.
     following = matmul(firm, matmul(firm.T, curvature)) * ~(on_edge | on_kink)
     return Survey(
@@ -175,7 +177,7 @@ def errors_and_drifts(
     jacobian = on_host(_jacobian(problem.padded, params, names))
     errors = xp.linalg.norm(matmul(jacobian, found.firm), axis=1)
     drifts = matmul(jacobian, xp.concatenate([found.single, found.loose], axis=1))
-    return errors, xp.where(abs(drifts) <= NEGLIGIBLE_SHARE * errors[:, None], 0, drifts)
+    return errors, drifts
 
 
 class Assessment(NamedTuple):
@@ -195,11 +197,16 @@ def assess(problem: Problem, params: Params, tol: Any) -> Assessment:
     found, flat = survey(problem, params, names), entries(problem, names)
     spreads, drifts = errors_and_drifts(problem, params, names, found)
     is_pinned = xp.concatenate([found.on_edge | found.on_kink, xp.zeros_like(found.on_edge)])
-    is_loose, is_free = flat.split(drifts.any(1)), flat.split((drifts * ~is_pinned).any(1))
+    is_moved = ~(abs(drifts) <= NEGLIGIBLE_SHARE * spreads[:, None])
+    is_loose, is_free = flat.split(is_moved.any(1)), flat.split((is_moved & ~is_pinned).any(1))
+    if possibly((is_moved & ~is_pinned).any()):
+        of_twins = on_host(parting_twins(problem.padded, params, flat.split(spreads)))
+        is_free = {name: is_free[name] | of_twins[name] for name in names}
     for name, error in flat.split(spreads).items():
         chart, value = charts[name], params[name]
         on_edge = chart.on_boundary(value) | (chart.room(value) < PROBE * error)
-        errors[name] = xp.where(is_loose[name] | on_edge | ~found.is_maximum(tol), np.nan, error)
+        is_hidden = is_loose[name] | is_free[name] | on_edge | ~found.is_maximum(tol)
+        errors[name] = xp.where(is_hidden, np.nan, error)
         unidentified[name] = is_free[name] & ~xp.asarray(chart.on_boundary(value))
     return Assessment(found.is_maximum(tol), errors, unidentified)
 
