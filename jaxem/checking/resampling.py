@@ -18,6 +18,7 @@ from jaxem.solve.starts import as_declared, given_values
 from jaxem.solve.status import Status
 from jaxem.support.arrays import float_type, precision, result
 from jaxem.support.errors import ConvergenceWarning, DataError, ModelError
+from jaxem.support.steering import take, xp
 
 
 @dataclass(frozen=True, repr=False)
@@ -147,7 +148,7 @@ def bootstrap(fit: Fit, key: jax.Array, *, num_replicates: int = 200) -> Bootstr
 def _marked(
     fit: Fit, draws: dict[str, Any], resamples: Iterator[np.ndarray], unidentified: Params | None
 ) -> dict[str, Any]:
-    """The draws, with infinity or NaN in place of each value at which EM merely happened to stop."""
+    """The draws, with infinity or NaN in place of each value at which EM happened to stop."""
 
     def mark(values: Any, sides: Any) -> Any:
         return np.where(sides, np.copysign(np.inf, sides), values).astype(float_type())
@@ -156,9 +157,9 @@ def _marked(
         (problem, params), rows = fit._point(), []
         own = at_infinity(problem, params)
         for i, counts in enumerate(resamples):
-            row = given_values(problem, params, jax.tree.map(lambda x, i=i: x[i], draws), False)  # type: ignore[misc]
+            row = given_values(problem, params, take(draws, i), check=False)
             if any(candidates(problem)):
-                sides = at_infinity(reweighted(problem, counts.astype(float_type())), row)
+                sides = at_infinity(reweighted(problem, xp.asarray(counts, float_type())), row)
                 row = jax.tree.map(mark, row, sides)
             rows.append(row)
         stacks = jax.tree.map(lambda *x: np.stack(x), *rows)
@@ -222,7 +223,7 @@ def _neutral(fit: Fit) -> dict[str, Any]:
     with precision(fit.em.dtype):
         problem, params = fit._point()
         low, high = problem.coordinates.edges
-        centre = np.where(np.isfinite(high), high / 2, np.isfinite(low))
+        centre = xp.where(np.isfinite(high), high / 2, np.isfinite(low))
         with np.errstate(all="ignore"):
             return as_declared(problem, params | problem.coordinates.values(centre))
 

@@ -15,7 +15,8 @@ from jaxem.mstep.coordinates import Params
 from jaxem.mstep.expectation import Q
 from jaxem.passes.problem import Problem
 from jaxem.passes.queries import evaluate
-from jaxem.solve.information import entries, errors_and_drifts, survey
+from jaxem.solve.information import entries, errors_and_drifts
+from jaxem.solve.survey import survey
 from jaxem.support.compiling import compiled
 from jaxem.support.steering import on_host
 

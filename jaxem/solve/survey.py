@@ -1,0 +1,175 @@
+"""The objective around a point: whether that is a maximum, and in which directions a parabola.
+
+No threshold on the curvature can tell, since an uncentred covariate has less of it than a fit
+leaves on a ridge. So the objective is probed along each direction, a little way to each side, to
+see that it falls as the curvature predicts.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxem.mstep.coordinates import Coordinates, Params
+from jaxem.passes.problem import Problem
+from jaxem.passes.queries import evaluate
+from jaxem.support.arrays import epsilon, under_transform
+from jaxem.support.compiling import compiled
+from jaxem.support.linalg import eigh, gradient_and_hessian, matmul
+from jaxem.support.steering import on_host, without_slope, xp
+from jaxem.support.thresholds import OFF_OPTIMUM, OUTWARD_MOVE, Epsilons
+
+PROBE = 0.05  # in standard errors: near enough for a parabola, and its fall is far above rounding
+PROBE_ROUNDING = Epsilons(64)  # in float32 it goes further, to fall by this share of the objective
+PROBE_PER_GAIN = 50  # times the gain left, its squared length; a ridge shows from 8, a tail from 18
+MISFIT = 0.5  # the share by which a parabola may miss the fall that it predicts
+NO_CURVATURE = Epsilons(power=0.75)  # rounding, once the curvature's range is cut to its root
+
+
+class Survey(NamedTuple):
+    """The objective around a point. A matrix holds directions as columns, padded with zeros.
+
+    Each is a standard error long, by its curvature.
+    """
+
+    gain: Any
+    """What is left to gain nearby. It is infinite at a saddle."""
+    rounding: Any
+    """What gain would be hidden."""
+    firm: Any
+    """Where the objective is a parabola."""
+    loose: Any
+    """The combinations of coordinates in which it is not."""
+    single: Any
+    """The coordinates in which it is not, even with all others held."""
+    on_edge: Any
+    """Which of those are the logarithm of a gap that is closing."""
+    on_kink: Any
+    """Which of those fall to both sides."""
+    inverse: Any
+    """Of the curvature, without the single coordinates."""
+
+    def is_maximum(self, tol: Any, slack: Any = OFF_OPTIMUM) -> Any:
+        return self.gain <= slack + 2 * tol + self.rounding
+
+
+def place(block: Coordinates, params: Params) -> Array:
+    """Just off any boundary, since the curvature overflows at a probability such as 1e-200."""
+    return block.inside(block.locate(params))
+
+
+def objective_after(problem: Problem, params: Params, block: Coordinates, move: Array) -> Array:
+    x = place(block, params)
+    return evaluate(problem, params | block.values(x + block.tangent(x, move)), True)[1]
+
+
+@compiled(2)
+def _derivatives(problem: Problem, params: Params, names: tuple[str, ...], basis: Array) -> Any:
+    """The gradient and the negative Hessian, along the columns of `basis`."""
+    block = problem.coordinates.only(names)
+    gradient, hessian = gradient_and_hessian(
+        lambda step: objective_after(problem, params, block, matmul(basis, step)),
+        jnp.zeros(block.size),
+    )
+    return gradient, -(hessian + hessian.T) / 2
+
+
+@compiled(2)
+def _changes(problem: Problem, params: Params, names: tuple[str, ...], moves: Array) -> Any:
+    """The objective's change after each column of `moves`, and after its opposite."""
+    block = problem.coordinates.only(names)
+    every = jnp.concatenate([jnp.zeros((1, block.size)), moves.T, -moves.T])
+    found = lax.map(lambda move: objective_after(problem, params, block, move), every)
+    return (found[1:] - found[0]).reshape(2, -1)
+
+
+class _Ground(NamedTuple):
+    """A point, from which some of the parameters are moved."""
+
+    problem: Problem
+    params: Params
+    names: tuple[str, ...]
+    rounding: Any
+    """A change of the objective that is well clear of its rounding error."""
+
+    def derivatives(self, basis: Any) -> tuple[Any, Any]:
+        return on_host(_derivatives(self.problem, self.params, self.names, basis))
+
+    def probe(self, directions: Any, curvature: Any, gain: Any, reach: Any) -> tuple[Any, Any]:
+        """The objective's changes, and whether they are those of a parabola within `reach`."""
+        squared = xp.clip(PROBE_PER_GAIN * gain, PROBE**2, 1) + self.rounding
+        moves, fall = directions * xp.sqrt(squared), curvature * squared
+        excess = (abs(moves) / reach[:, None]).max(0, initial=1)
+        moves = without_slope(moves / excess)
+        changes = on_host(_changes(self.problem, self.params, self.names, moves))
+        return changes, (abs(changes.sum(0) + fall) < MISFIT * abs(fall)) & (excess == 1)
+
+
+def _reach(block: Coordinates, x: Any, gradient: Any, own: Any) -> Any:
+    """How far a probe may go. A gap changes e-fold, as a density may lose its digits further out.
+
+    But a tiny gap that the data would open has a slope as tiny, so it is opened until that shows.
+    """
+    is_opening = (x < 0) & (gradient > 0) & (own < 0)
+    opening = xp.where(is_opening, xp.log(PROBE / gradient) * gradient / -own, 1)
+    return xp.where(block.logarithms, xp.maximum(opening, 1), np.inf)
+
+
+def _principal_axes(ground: _Ground, curvature: Any, scale: Any) -> tuple[Any, Any, Any]:
+    """Directions a standard error long, the sign of the curvature along each, and the slope.
+
+    A Hessian squares the condition number. Computed again in a basis that undoes that, it keeps
+    its weak directions, and they stay apart from the strong ones.
+    """
+    values, vectors = eigh(without_slope(xp.nan_to_num(curvature * scale * scale[:, None])))
+    basis = without_slope(scale[:, None] * vectors / xp.maximum(abs(values), epsilon()) ** 0.25)
+    gradient, curvature = ground.derivatives(basis)
+    values, vectors = eigh(xp.nan_to_num(curvature))
+    vectors = vectors / xp.sqrt(xp.maximum(abs(values), NO_CURVATURE()))
+    signs = xp.sign(values) * (abs(values) > NO_CURVATURE())
+    return matmul(basis, vectors), signs, matmul(gradient, vectors)
+
+
+@np.errstate(all="ignore")  # a probe may leave the parameter space
+def survey(problem: Problem, params: Params, names: tuple[str, ...]) -> Survey:
+    """In the coordinates of these parameters, with the others held."""
+    block, problem = problem.coordinates.only(names), problem.padded
+    x, size = place(block, params), on_host(problem.sample_size)
+    objective = on_host(evaluate(problem, params, under_transform()))[1]
+    ground = _Ground(problem, params, names, PROBE_ROUNDING() * (abs(objective) + size))
+    identity = xp.eye(block.size, dtype=x.dtype)
+
+    # Coordinates go one at a time first, since scaling would hide how flat any of them is.
+    gradient, curvature = ground.derivatives(identity)
+    own = xp.diagonal(curvature)
+    reach = _reach(block, x, gradient, own)
+    steepness = xp.sqrt(abs(own) + gradient**2)  # so that no probe overshoots a steep slope
+    unit = xp.where(steepness > 0, 1 / steepness, 1 + abs(x))
+    own_gain = xp.where(gradient != 0, gradient**2 / abs(own) / 2, 0)
+    own_changes, is_parabola = ground.probe(identity * unit, own * unit * unit, own_gain, reach)
+    is_peak = (own_changes < -(PROBE**2)).all(0)
+    is_crossing = (steepness == 0) & curvature.any(0) & ~is_peak  # as a * b at 0, a saddle in both
+    is_single = ~is_parabola & ~is_crossing
+    on_edge = is_single & block.logarithms & (gradient < -OUTWARD_MOVE * abs(own))
+    on_kink = is_single & is_peak
+
+    directions, signs, slopes = _principal_axes(ground, curvature, xp.where(is_single, 0, unit))
+    gain = ((slopes * signs) ** 2).sum() / 2
+    changes, is_firm = ground.probe(directions * signs, signs, gain, reach)
+    firm = directions * is_firm
+
+    is_finite = xp.isfinite(objective + gain) & xp.isfinite(curvature).all()
+    rise = xp.nan_to_num(xp.stack([own_changes, changes])).max(initial=0) - ground.rounding
+    # The other coordinates follow one that is free to move.
+    following = matmul(firm, matmul(firm.T, curvature)) * ~(on_edge | on_kink)
+    return Survey(
+        gain=xp.where(is_finite & ~(is_firm & (signs < 0)).any(), xp.maximum(gain, rise), np.inf),
+        rounding=epsilon() * size,
+        firm=firm,
+        loose=directions * ~is_firm,
+        single=(identity - following) * unit * is_single,
+        on_edge=on_edge,
+        on_kink=on_kink,
+        inverse=matmul(directions * signs, directions.T),
+    )
