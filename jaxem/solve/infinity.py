@@ -15,13 +15,13 @@ from jaxem.mstep.coordinates import Params
 from jaxem.mstep.expectation import Q
 from jaxem.passes.problem import Problem
 from jaxem.passes.queries import evaluate
-from jaxem.solve.information import entries, errors_and_drifts
+from jaxem.solve.information import NEGLIGIBLE_SHARE, entries, entry_slopes
 from jaxem.solve.survey import survey
 from jaxem.support.compiling import compiled
 from jaxem.support.steering import on_host
 
 UNBOUNDED = "real", "positive", "half_line", "ordered", "positive_ordered"
-RUNAWAY = 10  # an entry that drifts by fewer of its errors only follows one that runs off
+RUNAWAY = 10  # an entry that drifts by fewer of its errors, were all others known, only follows
 LENGTHS = 1, 4, 16, 64  # of a move, in multiples of what would double the values that it changes
 FALL = 0.5  # what the objective loses at a standard error; one separated row loses log 2
 LEVEL = 0.05  # a change that is small beside that, yet above a density's error at a vast `df`
@@ -70,14 +70,15 @@ def _certain_logits(problem: Problem, params: Params, names: tuple[str, ...]) ->
 @np.errstate(all="ignore")  # a move may leave the parameter space
 def _on_plateaus(problem: Problem, params: Params, names: tuple[str, ...]) -> Params:
     found, flat = survey(problem, params, names), entries(problem, names)
-    errors, drifts = errors_and_drifts(problem, params, names, found)
-    singles, combinations = np.split(drifts * (abs(drifts) > RUNAWAY * errors[:, None]), 2, 1)
-    values = flat.locate(params)
-    # A fit that ran off came from near 0, so the way out is the nearest to a growth of all values.
-    spans = [*singles.T[singles.any(0) & ~found.on_edge, :, None], combinations]
-    moves = [move for span in spans if (move := _nearest_growth(span, values)).any()]
-    if not moves:
+    slopes = on_host(entry_slopes(problem.padded, params, names))
+    errors, own_errors = (np.linalg.norm(slopes @ d, axis=1) for d in (found.firm, found.alone))
+    least = np.maximum(NEGLIGIBLE_SHARE * errors, RUNAWAY * own_errors)
+    drifts = slopes @ found.loose[:, ~found.on_edge]
+    drifts = np.where(abs(drifts) > least[:, None], drifts, 0)
+    drifts = drifts[:, drifts.any(0)]
+    if not drifts.size:
         return {}
+    values = flat.locate(params)
     is_positive = {n: problem.plan.updates[n].domain in ("positive", "half_line") for n in names}
     is_scale = flat.locate({n: (params[n] > 0) & is_positive[n] for n in names}) != 0
 
@@ -88,18 +89,22 @@ def _on_plateaus(problem: Problem, params: Params, names: tuple[str, ...]) -> Pa
         moved = np.where(is_scale, values * np.exp(rates / excess), values + move / excess)
         return float(evaluate(problem.padded, params | flat.split(moved), False)[1])
 
+    moves = np.array([_nearest_growth(drift[:, None], values) for drift in drifts.T])
     sides = np.array([_open_side(objective, move) for move in moves])
-    # Under complete separation no entry can go far alone, though all can together.
-    together = np.where(np.isnan(sides), 1, sides) @ moves
-    if np.isnan(sides).any() and _open_side(objective, together) == 1:
-        sides = np.where(np.isnan(sides), 1, sides)
-    way_out = np.sign(np.nan_to_num(sides) @ moves)
-    return flat.split(np.where(is_scale, way_out > 0, way_out))
+    way_out = np.nan_to_num(sides) @ moves
+    if np.isnan(sides).any():  # under complete separation they can go far only together
+        together = _nearest_growth(drifts[:, sides != 0], values)
+        if abs(side := _open_side(objective, together)) == 1:
+            way_out = side * together
+    return flat.split(np.where(is_scale, way_out > 0, np.sign(way_out)))
 
 
 def _nearest_growth(span: Any, values: Any) -> Any:
-    """The move in the span of these columns that comes nearest to doubling the values."""
-    shares = np.nan_to_num(span[:, span.any(0)] / values[:, None], posinf=0, neginf=0)
+    """The move in the span of these columns that comes nearest to doubling the values.
+
+    A fit that ran off came from near 0, so that is the way out, or else the way back.
+    """
+    shares = np.nan_to_num(span / values[:, None], posinf=0, neginf=0)
     shares = np.nan_to_num(shares / abs(shares).max(0))
     return values * (shares @ np.linalg.lstsq(shares, np.ones_like(values))[0])
 

@@ -11,7 +11,7 @@ from jaxem.mstep.charts import Chart
 from jaxem.mstep.coordinates import Coordinates, Params
 from jaxem.passes.problem import Problem
 from jaxem.passes.queries import evaluate
-from jaxem.solve.survey import PROBE, Survey, objective_after, place, survey
+from jaxem.solve.survey import PROBE, objective_after, place, survey
 from jaxem.solve.twins import parting_twins
 from jaxem.support.compiling import compiled
 from jaxem.support.linalg import matmul
@@ -29,23 +29,10 @@ def entries(problem: Problem, names: tuple[str, ...]) -> Coordinates:
 
 
 @compiled(2)
-def _jacobian(problem: Problem, params: Params, names: tuple[str, ...]) -> Array:
+def entry_slopes(problem: Problem, params: Params, names: tuple[str, ...]) -> Array:
+    """The Jacobian of the `entries` in the coordinates."""
     block, flat = problem.coordinates.only(names), entries(problem, names)
     return jax.jacfwd(lambda x: flat.locate(block.values(x)))(place(block, params))
-
-
-@np.errstate(all="ignore")
-def errors_and_drifts(
-    problem: Problem, params: Params, names: tuple[str, ...], found: Survey
-) -> tuple[Any, Any]:
-    """The errors of the `entries` from the firm directions, and how each other one moves them.
-
-    The drifts have a column for each single coordinate, and then for each loose combination.
-    """
-    jacobian = on_host(_jacobian(problem.padded, params, names))
-    errors = xp.linalg.norm(matmul(jacobian, found.firm), axis=1)
-    drifts = matmul(jacobian, xp.concatenate([found.single, found.loose], axis=1))
-    return errors, drifts
 
 
 class Assessment(NamedTuple):
@@ -64,11 +51,14 @@ def assess(problem: Problem, params: Params, tol: Any) -> Assessment:
     if not problem.coordinates.size:
         return Assessment(True, errors, unidentified)
     found, flat = survey(problem, params, names), entries(problem, names)
-    spreads, drifts = errors_and_drifts(problem, params, names, found)
-    is_pinned = xp.concatenate([found.on_edge | found.on_kink, xp.zeros_like(found.on_edge)])
+    slopes = on_host(entry_slopes(problem.padded, params, names))
+    spreads, drifts = (
+        xp.linalg.norm(matmul(slopes, found.firm), axis=1),
+        matmul(slopes, found.loose),
+    )
     is_loose, is_free = (
         flat.split(~(xp.linalg.norm(each, axis=1) <= NEGLIGIBLE_SHARE * spreads))
-        for each in (drifts, xp.where(is_pinned, 0, drifts))
+        for each in (drifts, xp.where(found.on_edge | found.on_kink, 0, drifts))
     )
     if any(possibly(marks) for marks in is_free.values()):
         of_twins = on_host(parting_twins(problem.padded, params, flat.split(spreads)))

@@ -17,7 +17,7 @@ from jaxem.passes.queries import evaluate
 from jaxem.support.arrays import epsilon, under_transform
 from jaxem.support.compiling import compiled
 from jaxem.support.linalg import eigh, gradient_and_hessian, matmul
-from jaxem.support.steering import on_host, without_slope, xp
+from jaxem.support.steering import on_host, possibly, without_slope, xp
 from jaxem.support.thresholds import OFF_OPTIMUM, OUTWARD_MOVE, Epsilons
 
 PROBE = 0.05  # in standard errors: near enough for a parabola, and its fall is far above rounding
@@ -39,14 +39,14 @@ class Survey(NamedTuple):
     """What gain would be hidden."""
     firm: Any
     """Where the objective is a parabola."""
+    alone: Any
+    """The coordinates in which it is one, with all others held."""
     loose: Any
-    """The combinations of coordinates in which it is not."""
-    single: Any
-    """The coordinates in which it is not, even with all others held."""
+    """Where it is none: a column for each single coordinate, then one for each combination."""
     on_edge: Any
-    """Which of those are the logarithm of a gap that is closing."""
+    """Which of the loose columns are the logarithm of a gap that is closing."""
     on_kink: Any
-    """Which of those fall to both sides."""
+    """Which are single coordinates that fall to both sides."""
     inverse: Any
     """Of the curvature, without the single coordinates."""
 
@@ -131,6 +131,19 @@ def _principal_axes(ground: _Ground, curvature: Any, scale: Any) -> tuple[Any, A
     return matmul(basis, vectors), signs, matmul(gradient, vectors)
 
 
+def _unmixing(ground: _Ground, directions: Any, is_mixed: Any, slopes: Any) -> Any:
+    """A rotation of the mixed directions that parts a plateau from what is merely as weak.
+
+    A Newton step leaves a parabola's curvature as it is, and cuts a plateau's to about a third.
+    """
+    block, mixed = ground.problem.coordinates.only(ground.names), directions * is_mixed
+    x = place(block, ground.params)
+    ahead = ground.params | block.values(x + block.tangent(x, matmul(mixed, slopes)))
+    curvature = xp.nan_to_num(ground._replace(params=ahead).derivatives(mixed)[1])
+    kept_apart = xp.where(is_mixed, 0, 2 + xp.arange(len(x), dtype=x.dtype))
+    return eigh(curvature + xp.diag(kept_apart))[1]
+
+
 @np.errstate(all="ignore")  # a probe may leave the parameter space
 def survey(problem: Problem, params: Params, names: tuple[str, ...]) -> Survey:
     """In the coordinates of these parameters, with the others held."""
@@ -154,22 +167,30 @@ def survey(problem: Problem, params: Params, names: tuple[str, ...]) -> Survey:
     on_edge = is_single & block.logarithms & (gradient < -OUTWARD_MOVE * abs(own))
     on_kink = is_single & is_peak
 
-    directions, signs, slopes = _principal_axes(ground, curvature, xp.where(is_single, 0, unit))
+    scale = xp.where(is_single, 0, unit)
+    directions, signs, slopes = _principal_axes(ground, curvature, scale)
     gain = ((slopes * signs) ** 2).sum() / 2
     changes, is_firm = ground.probe(directions * signs, signs, gain, reach)
-    firm = directions * is_firm
-
-    is_finite = xp.isfinite(objective + gain) & xp.isfinite(curvature).all()
+    is_sound = xp.isfinite(objective + gain) & xp.isfinite(curvature).all()
+    is_sound &= ~(is_firm & (signs < 0)).any()
     rise = xp.nan_to_num(xp.stack([own_changes, changes])).max(initial=0) - ground.rounding
+    inverse = matmul(directions * signs, directions.T)
+
+    is_mixed = ~is_firm & (signs > 0)
+    if possibly(is_mixed.sum() > 1):
+        turn = _unmixing(ground, directions, is_mixed, slopes)
+        directions, signs = matmul(directions, turn), xp.rint(matmul(signs, turn**2))
+        is_firm = ground.probe(directions * signs, signs, gain, reach)[1]
+    firm = directions * is_firm
     # The other coordinates follow one that is free to move.
     following = matmul(firm, matmul(firm.T, curvature)) * ~(on_edge | on_kink)
     return Survey(
-        gain=xp.where(is_finite & ~(is_firm & (signs < 0)).any(), xp.maximum(gain, rise), np.inf),
+        gain=xp.where(is_sound, xp.maximum(gain, rise), np.inf),
         rounding=epsilon() * size,
         firm=firm,
-        loose=directions * ~is_firm,
-        single=(identity - following) * unit * is_single,
-        on_edge=on_edge,
-        on_kink=on_kink,
-        inverse=matmul(directions * signs, directions.T),
+        alone=identity * scale,
+        loose=xp.hstack([(identity - following) * unit * is_single, directions * ~is_firm]),
+        on_edge=xp.pad(on_edge, (0, block.size)),
+        on_kink=xp.pad(on_kink, (0, block.size)),
+        inverse=inverse,
     )
