@@ -15,13 +15,14 @@ from jaxem.mstep.coordinates import Params
 from jaxem.mstep.expectation import Q
 from jaxem.passes.problem import Problem
 from jaxem.passes.queries import evaluate
-from jaxem.solve.information import NEGLIGIBLE_SHARE, entries, entry_slopes
+from jaxem.solve.information import entries, entry_slopes
 from jaxem.solve.survey import survey
 from jaxem.support.compiling import compiled
 from jaxem.support.steering import on_host
 
 UNBOUNDED = "real", "positive", "half_line", "ordered", "positive_ordered"
 RUNAWAY = 10  # an entry that drifts by fewer of its errors, were all others known, only follows
+LEAK = 0.5  # as does one that drifts by this share of its error, which a loose `tol` can leave
 LENGTHS = 1, 4, 16, 64  # of a move, in multiples of what would double the values that it changes
 FALL = 0.5  # what the objective loses at a standard error; one separated row loses log 2
 LEVEL = 0.05  # a change that is small beside that, yet above a density's error at a vast `df`
@@ -72,7 +73,7 @@ def _on_plateaus(problem: Problem, params: Params, names: tuple[str, ...]) -> Pa
     found, flat = survey(problem, params, names), entries(problem, names)
     slopes = on_host(entry_slopes(problem.padded, params, names))
     errors, own_errors = (np.linalg.norm(slopes @ d, axis=1) for d in (found.firm, found.alone))
-    least = np.maximum(NEGLIGIBLE_SHARE * errors, RUNAWAY * own_errors)
+    least = np.maximum(LEAK * errors, RUNAWAY * own_errors)
     drifts = slopes @ found.loose[:, ~found.on_edge]
     drifts = np.where(abs(drifts) > least[:, None], drifts, 0)
     drifts = drifts[:, drifts.any(0)]

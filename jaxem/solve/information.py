@@ -52,14 +52,13 @@ def assess(problem: Problem, params: Params, tol: Any) -> Assessment:
         return Assessment(True, errors, unidentified)
     found, flat = survey(problem, params, names), entries(problem, names)
     slopes = on_host(entry_slopes(problem.padded, params, names))
-    spreads, drifts = (
-        xp.linalg.norm(matmul(slopes, found.firm), axis=1),
-        matmul(slopes, found.loose),
-    )
+    spreads = xp.linalg.norm(matmul(slopes, found.firm), axis=1)
+    drifts = matmul(slopes, found.loose)
     is_loose, is_free = (
         flat.split(~(xp.linalg.norm(each, axis=1) <= NEGLIGIBLE_SHARE * spreads))
         for each in (drifts, xp.where(found.on_edge | found.on_kink, 0, drifts))
     )
+    # Twins always leave their weights free, so most fits need not compile the test for them.
     if any(possibly(marks) for marks in is_free.values()):
         of_twins = on_host(parting_twins(problem.padded, params, flat.split(spreads)))
         is_free = {name: is_free[name] | of_twins[name] for name in names}

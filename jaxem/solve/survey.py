@@ -23,7 +23,7 @@ from jaxem.support.thresholds import OFF_OPTIMUM, OUTWARD_MOVE, Epsilons
 PROBE = 0.05  # in standard errors: near enough for a parabola, and its fall is far above rounding
 PROBE_ROUNDING = Epsilons(64)  # in float32 it goes further, to fall by this share of the objective
 PROBE_PER_GAIN = 50  # times the gain left, its squared length; a ridge shows from 8, a tail from 18
-MISFIT = 0.5  # the share by which a parabola may miss the fall that it predicts
+LEAST_FALL, MOST_FALL = 0.2, 1.5  # of the predicted; a straight ridge has 0, a curved one far more
 NO_CURVATURE = Epsilons(power=0.75)  # rounding, once the curvature's range is cut to its root
 
 
@@ -103,7 +103,8 @@ class _Ground(NamedTuple):
         excess = (abs(moves) / reach[:, None]).max(0, initial=1)
         moves = without_slope(moves / excess)
         changes = on_host(_changes(self.problem, self.params, self.names, moves))
-        return changes, (abs(changes.sum(0) + fall) < MISFIT * abs(fall)) & (excess == 1)
+        share = -changes.sum(0) / fall
+        return changes, (share > LEAST_FALL) & (share < MOST_FALL) & (excess == 1)
 
 
 def _reach(block: Coordinates, x: Any, gradient: Any, own: Any) -> Any:
