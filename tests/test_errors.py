@@ -75,11 +75,13 @@ def test_a_separated_level_is_named_and_leaves_the_other_errors_right(level, exp
     assert errors[3] == pytest.approx(without_level[2], rel=1e-4)
 
 
-@pytest.mark.parametrize("tol", [1e-4, 1e-6])
-def test_a_plateau_is_told_from_an_uncentred_covariate_that_is_as_flat(tol):
-    fit = fitted(logistic, np.c_[DUMMIES, YEAR], np.where(LEVEL > 0, COIN, 0), tol=tol)
+def test_a_plateau_is_told_from_an_uncentred_covariate_that_is_as_flat():
+    data = np.c_[DUMMIES, YEAR], np.where(LEVEL > 0, COIN, 0)
+    fit, hasty = (fitted(logistic, *data, tol=tol) for tol in (1e-6, 1e-4))
     assert named(fit) == {"coef[0]": "-", "coef[1]": "+", "coef[2]": "+"}
-    assert tol > 1e-6 or np.isfinite(fit.standard_errors()["coef"][3])
+    assert np.isfinite(fit.standard_errors()["coef"][3])
+    assert named(hasty).items() <= named(fit).items()
+    assert np.isnan(hasty.standard_errors()["coef"][:3]).all()
 
 
 def test_complete_separation_leaves_no_error():
