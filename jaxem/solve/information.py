@@ -1,63 +1,74 @@
-"""The curvature at an optimum, and what follows from it: errors and derivatives."""
+"""What follows from the curvature at a maximum: standard errors, and derivatives."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxem.mstep import newton
-from jaxem.mstep.coordinates import Params
+from jaxem.mstep.charts import Chart
+from jaxem.mstep.coordinates import Coordinates, Params
 from jaxem.passes.problem import Problem
 from jaxem.passes.queries import evaluate
-from jaxem.support.arrays import epsilon
+from jaxem.solve.survey import PROBE, objective_after, place, survey
+from jaxem.solve.twins import parting_twins
 from jaxem.support.compiling import compiled
-from jaxem.support.thresholds import NO_INFORMATION, OFF_OPTIMUM, UNDETERMINED
+from jaxem.support.linalg import matmul
+from jaxem.support.steering import on_host, possibly, xp
+from jaxem.support.thresholds import OFF_OPTIMUM
+
+NEGLIGIBLE_SHARE = 0.1  # a part of an error this small changes the whole by 0.5%
+SETTLED, SETTLED_TOLS = 1e-8, 1e3  # a derivative needs the gain left to be within this and `tol`s
 
 
-def _place(problem: Problem, params: Params) -> Array:
-    """Just off any boundary, since the curvature overflows at a probability such as 1e-200."""
-    return problem.coordinates.inside(problem.coordinates.locate(params))
+def entries(problem: Problem, names: tuple[str, ...]) -> Coordinates:
+    """The values of these parameters as one vector, with no regard for constraints."""
+    charts = problem.coordinates.charts
+    return Coordinates({name: Chart(charts[name].shape, None) for name in names})
 
 
-def _objective(problem: Problem, params: Params, x: Array) -> Array:
-    return evaluate(problem, params | problem.coordinates.values(x), True)[1]
+@compiled(2)
+def entry_slopes(problem: Problem, params: Params, names: tuple[str, ...]) -> Array:
+    """The Jacobian of the `entries` in the coordinates."""
+    block, flat = problem.coordinates.only(names), entries(problem, names)
+    return jax.jacfwd(lambda x: flat.locate(block.values(x)))(place(block, params))
 
 
-def _inverse_information(problem: Problem, params: Params, tol: Any) -> tuple[Array, Array]:
-    """The pseudo-inverse of the observed information, and the directions that it leaves out.
+class Assessment(NamedTuple):
+    is_maximum: Any
+    errors: Params
+    """NaN away from a maximum, on a boundary, and for whatever the data do not determine."""
+    unidentified: Params
+    """The entries that can move at no cost. One at infinity may be among them."""
 
-    It is NaN further from an optimum than `tol` and rounding allow, where it would mean nothing.
-    """
-    coordinates = problem.coordinates
-    gradient, curvature = newton.derivatives(
-        lambda x: _objective(problem, params, x), _place(problem, params), coordinates
+
+@np.errstate(all="ignore")  # a drift may overflow
+def assess(problem: Problem, params: Params, tol: Any) -> Assessment:
+    charts, names = problem.coordinates.charts, tuple(problem.coordinates.charts)
+    errors = {name: xp.full_like(value, np.nan) for name, value in params.items()}
+    unidentified = {name: xp.ones(value.shape, bool) for name, value in params.items()}
+    if not problem.coordinates.size:
+        return Assessment(True, errors, unidentified)
+    found, flat = survey(problem, params, names), entries(problem, names)
+    slopes = on_host(entry_slopes(problem.padded, params, names))
+    spreads = xp.linalg.norm(matmul(slopes, found.firm), axis=1)
+    drifts = matmul(slopes, found.loose)
+    is_loose, is_free = (
+        flat.split(~(xp.linalg.norm(each, axis=1) <= NEGLIGIBLE_SHARE * spreads))
+        for each in (drifts, xp.where(found.on_edge | found.on_kink, 0, drifts))
     )
-    values, vectors, scale = newton.spectrum(curvature)
-    firm = values > NO_INFORMATION()
-    inverse = jnp.matmul(jnp.where(firm, vectors / values, 0), vectors.T, precision="highest")
-    along = (vectors * (scale * gradient)[:, None]).sum(0)
-    gain = jnp.where(abs(values) > NO_INFORMATION(), along**2 / abs(values), 0).sum() / 2
-    loose = jnp.where(firm, 0, vectors) * jnp.where(scale > 0, scale, 1)[:, None]
-    is_near = gain <= OFF_OPTIMUM + 2 * tol + epsilon() * problem.sample_size
-    return jnp.where(is_near, inverse * scale * scale[:, None], jnp.nan), loose
-
-
-@compiled()
-def standard_errors(problem: Problem, params: Params, tol: Any) -> Params:
-    """NaN on a boundary, and for whatever the data do not determine."""
-    coordinates = problem.coordinates
-    x = _place(problem, params)
-    errors = {name: jnp.full_like(value, jnp.nan) for name, value in params.items()}
-    if not coordinates.size:
-        return errors
-    covariance, loose = _inverse_information(problem, params, tol)
-    for name, slopes in jax.jacfwd(coordinates.values)(x).items():
-        error = jnp.sqrt((jnp.matmul(slopes, covariance, precision="highest") * slopes).sum(-1))
-        undetermined = abs(slopes @ loose).max(-1) > UNDETERMINED() * error
-        hidden = undetermined | coordinates.charts[name].on_boundary(params[name]) | ~problem.valid
-        errors[name] = jnp.where(hidden, jnp.nan, error)
-    return errors
+    # Twins always leave their weights free, so most fits need not compile the test for them.
+    if any(possibly(marks) for marks in is_free.values()):
+        of_twins = on_host(parting_twins(problem.padded, params, flat.split(spreads)))
+        is_free = {name: is_free[name] | of_twins[name] for name in names}
+    for name, error in flat.split(spreads).items():
+        chart, value = charts[name], params[name]
+        on_edge = chart.on_boundary(value) | (chart.room(value) < PROBE * error)
+        is_hidden = is_loose[name] | is_free[name] | on_edge | ~found.is_maximum(tol)
+        errors[name] = xp.where(is_hidden, np.nan, error)
+        unidentified[name] = is_free[name] & ~xp.asarray(chart.on_boundary(value))
+    return Assessment(found.is_maximum(tol), errors, unidentified)
 
 
 @jax.custom_jvp
@@ -72,18 +83,18 @@ def at_optimum(
 def _implicit(primals: Any, tangents: Any) -> Any:
     """The slope is 0 at the optimum whatever the data, which fixes how the optimum moves."""
     (problem, _, tol), found = primals, at_optimum(*primals)
-    params, change = found[0], tangents[0]
-    x = _place(problem, params)
+    params, change, block = found[0], tangents[0], problem.coordinates
+    x = place(block, params)
 
     def slope(problem: Problem) -> Array:
-        return jax.grad(
-            lambda step: _objective(problem, params, x + problem.coordinates.tangent(x, step))
-        )(jnp.zeros_like(x))
+        return jax.grad(objective_after, 3)(problem, params, block, jnp.zeros_like(x))
 
     def outputs(problem: Problem, x: Array) -> Any:
         moved = params | problem.coordinates.values(x)
         return moved, *evaluate(problem, moved, True)
 
+    around = survey(problem, params, tuple(block.charts))
+    has_settled = around.is_maximum(tol, jnp.minimum(SETTLED + SETTLED_TOLS * tol, OFF_OPTIMUM))
     push = jax.jvp(slope, (problem,), (change,))[1]
-    move = jnp.matmul(_inverse_information(problem, params, tol)[0], push, precision="highest")
-    return found, jax.jvp(outputs, (problem, x), (change, problem.coordinates.tangent(x, move)))[1]
+    move = matmul(jnp.where(has_settled, around.inverse, jnp.nan), push)
+    return found, jax.jvp(outputs, (problem, x), (change, block.tangent(x, move)))[1]
