@@ -81,7 +81,7 @@ PEERS = {
 
 
 def trial(seed: int) -> tuple[str, list[bool | None]]:
-    """The kind; whether jaxem reached the optimum; whether the peer did; whether jaxem is below it."""
+    """The kind, and whether: jaxem reached the optimum; the peer did; jaxem is below the peer."""
     kind, problem = generate(seed)
 
     def fit(**options) -> jaxem.Fit:

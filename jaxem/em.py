@@ -47,7 +47,7 @@ class EM:
 
     Args:
         model: the program. Its `param` sites, and continuous `sample` sites, are fitted.
-        num_starts: how many starts to race. By default up to 32; 1 runs only the first.
+        num_starts: how many starts to race; by default 4 to 64. 1 runs the first, with no repairs.
         init_params: constrained values for the first start, in place of the declared ones.
         accelerate: with False, each step is one textbook EM step.
         max_steps: by default 2,000, or 10,000 without acceleration.

@@ -47,7 +47,8 @@ class Fit:
             `max_steps + 1` entries, the last value repeated.
         num_steps: the steps taken from the winning start.
         num_passes: the E-steps spent on the winning start, rejected ones included.
-        starts: each start's first objectives, its final one, and whether it was sound.
+        starts: each start's first objectives, its final one, and whether it was sound; and how
+            many agree with the fit.
         em: the `EM` that made it.
     """
 

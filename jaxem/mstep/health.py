@@ -54,8 +54,12 @@ def health_of(q: Q, unreached: Any, kinked: dict[str, Array]) -> Health:
         at_kink=at_kink,
         lost_digits=(q.density_error > LOST_DIGITS() * size) | (error > LOST_SHARE * q.size),
         collapsed=collapsed,
-        rows=joined((each.rows(q.statistics) for each in q.problem.plan.components), ()),
+        rows=component_rows(q),
     )
+
+
+def component_rows(q: Q) -> Array:
+    return joined((each.rows(q.statistics) for each in q.problem.plan.components), ())
 
 
 def collapses(q: Q) -> dict[Term, Table]:

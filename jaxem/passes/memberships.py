@@ -98,13 +98,12 @@ def _membership(posterior: "Posterior", view: View) -> Array:
     rest = jnp.where(lax.broadcasted_iota(best.dtype, probs.shape, 0) == best, -1, probs)
 
     def fit(place: int) -> Table:
-        table, responsibility = (
+        table, along = (
             posterior.densities[place].potential.table,
-            posterior.responsibilities[place],
+            block.part.terms[place].factor.dims,
         )
-        return block.plates.up(
-            contract(table, responsibility, block.part.terms[place].factor.dims), plates
-        )
+        expected = contract(table, posterior.responsibilities[place], [a for a in along if a])
+        return block.plates.up(expected, plates)
 
     fits = total(map(fit, places)).full(view.axes, block.scope.sizes)
     parts = best, rest.argmax(0), rest.max(0) / probs.max(0), fits

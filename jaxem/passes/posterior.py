@@ -174,8 +174,7 @@ def sum_over_blocks(
     indices = range(len(problem.plan.parts))
     passes = [over_blocks(problem, i, params, on_block, seeds) for i in indices]
     parts, read = zip(*passes, strict=True)
-    return Expectations(
-        *jax.tree.map(lambda *each: sum(each), *(part[:2] for part in parts)),
-        statistics=[each for part in parts for each in part.statistics],
-        memberships=[table for tables in read for table in tables or ()] if seeds else None,
-    )
+    log_likelihood, objective = jax.tree.map(lambda *each: sum(each), *(part[:2] for part in parts))
+    statistics = [each for part in parts for each in part.statistics]
+    tables = [table for own in read for table in own] if seeds else None
+    return Expectations(log_likelihood, objective, statistics, tables)

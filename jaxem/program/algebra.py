@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxem.families.base import log_zero
-from jaxem.program.graph import MOVES, SUMS, Node, alter, walk
+from jaxem.program.graph import MOVES, SUMS, Node, alter, evaluate, frontier, walk
 from jaxem.program.jaxprs import derive
 from jaxem.support.thresholds import LOG_ZERO_SHARE
 
@@ -70,7 +71,29 @@ def magnitude(root: Node) -> Node:
         inputs = [magnitude(n) if n.dtype == root.dtype else n for n in root.inputs]
         return alter(root, inputs, root.shape)
     # The stand-in for log 0 is exact.
-    return derive(lambda value: jnp.where(value > LOG_ZERO_SHARE * log_zero(), abs(value), 0), root)
+    size = derive(lambda value: jnp.where(value > LOG_ZERO_SHARE * log_zero(), abs(value), 0), root)
+    return derive(jnp.add, size, lost) if (lost := _lost_beside_one(root)) else size
+
+
+def _lost_beside_one(root: Node) -> Node | None:
+    """The slope in each `1 + x` under a logarithm or a power, which rounds a small x away."""
+    operands = (
+        n for node in walk(root) if node.op in ("log", "pow", "nested") for n in node.inputs
+    )
+    sums = [n for n in operands if n.op == "add" and 1 in map(_number, n.inputs) and n.upstream]
+    if not sums:
+        return None
+    above = set(sums)
+    above.update(node for node in walk(root) if not above.isdisjoint(node.inputs))
+    others = [n for n in frontier(root, lambda n: n in sums or n not in above) if n not in sums]
+
+    def slope(at: list[Any], rest: list[Any]) -> Any:
+        def value(at: list[Any]) -> Any:
+            return evaluate(root, dict(zip(sums + others, at + rest, strict=True)))
+
+        return jnp.nan_to_num(abs(jax.jvp(value, (at,), (at,))[1]), posinf=0)
+
+    return derive(slope, sums, others)
 
 
 def _exponent(node: Node) -> float | None:

@@ -39,10 +39,19 @@ def row_outputs(factor: Factor) -> list[Node]:
     outputs = [
         derive(functools.partial(essential, factor, name), argument)
         for name, argument in factor.arguments.items()
-    ] or [row, *(_pieces(row) if factor.is_lumped else ())]
+    ] or [row, *_support_ends(factor, row), *(_pieces(row) if factor.is_lumped else ())]
     # As in a pass, the key of an absent row may be anything.
     clipped = {key: derive(lambda k, n=n: k.clip(0, n - 1), key) for key, n in factor.keys.items()}
     return graph.substitute(outputs, clipped)
+
+
+def _support_ends(factor: Factor, row: Node) -> list[Node]:
+    """A value's distance from each fitted end of its support, which the density may not show."""
+    if not graph.variables(factor.site.supported, "param"):
+        return []
+    tests = (node for node in graph.walk(row) if node.op in ("ge", "gt", "le", "lt"))
+    ends = (t for t in tests if graph.variables(t, "param") and t.shape == row.shape)
+    return [derive(jnp.subtract, *t.inputs) for t in ends if graph.is_real(t.inputs[0])]
 
 
 def _pieces(total: Node) -> list[Node]:

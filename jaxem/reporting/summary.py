@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxem.reporting.diagnosis import REASONS
 from jaxem.solve.status import Status
-from jaxem.support.thresholds import SAME_VALUE
 
 
 def by_entry(params: dict[str, Any]) -> dict[str, float]:
@@ -28,15 +27,12 @@ def summary(fit: Any, errors: dict[str, Any] | None, missing: dict[str, int]) ->
         lines.append(
             f"{name:<{width}}  {value:>12.6g}  {'-' if np.isnan(error) else f'{error:.4g}':>12}"
         )
-    reached, sound = np.asarray(fit.starts.objective), np.asarray(fit.starts.sound)
-    reached = reached[sound] if sound.any() else reached
-    agreeing = (reached >= reached.max() - SAME_VALUE).sum()
     facts = {
         "status": f"{fit.status}, after {fit.num_steps} steps ({fit.num_passes} passes)",
         "log-likelihood": f"{float(fit.log_likelihood):.6f}",
         "free parameters": fit.num_params,
         "AIC, BIC": f"{float(fit.aic):.3f}, {float(fit.bic):.3f}",
-        "starts": f"{agreeing} of {len(sound)} reached the best value",
+        "starts": f"{int(fit.starts.num_agreeing)} of {len(fit.starts.sound)} reached this optimum",
         "missing entries": ", ".join(f"{n} in {site}" for site, n in missing.items() if n)
         or "none",
     }

@@ -23,12 +23,9 @@ from jaxem.solve.starts import interior
 from jaxem.support.arrays import float_type, under_transform
 from jaxem.support.errors import ModelError
 from jaxem.support.steering import each, on_host, repeat, without_slope, xp
-from jaxem.support.thresholds import Epsilons
+from jaxem.support.thresholds import NO_RANK, NOISE_MARGIN, ROUNDING_MOVE
 
-NO_RANK = Epsilons(power=0.75)  # columns this near to dependent are so; a cubic in 5 years is 5e-11
-NOISE_MARGIN = 4  # so are those within this many times their measured rounding error
-NUDGE = Epsilons(4)  # that is measured by a relative move which changes little but the rounding
-MOVES = 2.0, 0.1, 1e-5, 1e-5
+GENERIC_MOVES = 2.0, 0.1, 1e-5, 1e-5
 """How far the arguments move to each generic point, from the declared values and the fit's in turn.
 
 Declared values are often symmetric, which only a long move undoes. The fit's suit the data's
@@ -86,7 +83,7 @@ def _numerical_rank(
     bases = xp.stack([block.inside(block.locate(interior(problem, p))) for p in (declared, params)])
     rng, dtype = np.random.default_rng(0), float_type()
     direction = (rng.choice([-1, 1], block.size) * rng.uniform(0.3, 1, block.size)).astype(dtype)
-    moves = xp.asarray(np.outer(MOVES, direction), dtype)
+    moves = xp.asarray(np.outer(GENERIC_MOVES, direction), dtype)
 
     def rank(problems: Problems, attempt: Any) -> Any:
         base = bases[attempt % len(bases)]
@@ -101,7 +98,9 @@ def _numerical_rank(
             return _Search(last.tried + 1, best, xp.maximum(found, last.rank))
 
         start = _Search(tried=np.int32(0), best=np.int32(0), rank=np.int32(UNKNOWN))
-        return repeat(lambda last: (last.tried < len(MOVES)) & (last.rank < most), go_on, start)
+        return repeat(
+            lambda last: (last.tried < len(GENERIC_MOVES)) & (last.rank < most), go_on, start
+        )
 
     search = highest(lambda: [problem])
     if batches is None or search.rank == most:
@@ -117,7 +116,7 @@ def _rank_at(problems: Problems, params: Params, x: Array) -> Any:
     So one that cancels, as does a constant added to all logits, is not scaled up into a rank.
     """
     calls = math.ceil((len(x) + SPARE) / at_once(len(x)))
-    points = xp.stack([x * (1 + NUDGE())] + [x] * calls)
+    points = xp.stack([x * (1 + ROUNDING_MOVE())] + [x] * calls)
     rows = _sketches(problems, params, points, [0, *range(calls)], [3] + [1] * calls)
     again, jacobian = xp.split(rows, [at_once(len(x))])
     rounding = abs(again - jacobian[: len(again)]).max(0) * NOISE_MARGIN * math.sqrt(len(x))

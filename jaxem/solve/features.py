@@ -57,8 +57,8 @@ def _observations(problem: Problem) -> list[tuple[Array, Array]]:
     for index, part in enumerate(problem.plan.parts):
         block = block_of(problem, index, {})
         for view in views_of(part):
-            weights = block.plates.down(block.weight, view.axes).sum_to(view.axes)
-            weights = weights.full(view.axes, block.scope.sizes)
+            table = block.plates.down(block.weight, view.axes).sum_to(view.axes)
+            weights = table.full(view.axes, block.scope.sizes)
             observed = (term for term in view.terms(part) if term.site.role == "observed")
             columns = [_columns(term, view, block) for term in observed] or [0 * weights[None]]
             found.append((jnp.concatenate(columns), weights))

@@ -32,7 +32,7 @@ class Findings(NamedTuple):
     best: Run
     standing: Standing
     base: Params
-    """Where the next moves start: the best, or a run that is far ahead but unfinished or unsound."""
+    """Where moves start: the best, or a run that is far ahead but unfinished or unsound."""
     is_base_sound: Any
     peak: Any
     """The highest score of any base."""

@@ -19,14 +19,16 @@ from jaxem.solve.information import entries, entry_slopes
 from jaxem.solve.survey import survey
 from jaxem.support.compiling import compiled
 from jaxem.support.steering import on_host
+from jaxem.support.thresholds import (
+    LOOSE_DRIFT,
+    NO_COUNT,
+    PLATEAU_FALL,
+    PLATEAU_LENGTHS,
+    PLATEAU_LEVEL,
+    RUNAWAY,
+)
 
 UNBOUNDED = "real", "positive", "half_line", "ordered", "positive_ordered"
-RUNAWAY = 10  # an entry that drifts by fewer of its errors, were all others known, only follows
-LEAK = 0.5  # as does one that drifts by this share of its error, which a loose `tol` can leave
-LENGTHS = 1, 4, 16, 64  # of a move, in multiples of what would double the values that it changes
-FALL = 0.5  # what the objective loses at a standard error; one separated row loses log 2
-LEVEL = 0.05  # a change that is small beside that, yet above a density's error at a vast `df`
-NO_COUNT = 1e-4  # an outcome that is expected less often than this, in all the data, never occurs
 
 
 def at_infinity(problem: Problem, params: Params) -> Params:
@@ -64,7 +66,7 @@ def _certain_logits(problem: Problem, params: Params, names: tuple[str, ...]) ->
             total, rarer, side = top.sum(-1, keepdims=True), special.softmax(logits, -1), -1
         else:
             total, rarer, side = top + bottom, special.expit(-abs(logits)), np.sign(logits)
-        sides[name] = side * ((rarer * total < NO_COUNT) & (total > FALL))
+        sides[name] = side * ((rarer * total < NO_COUNT) & (total > PLATEAU_FALL))
     return sides
 
 
@@ -73,7 +75,7 @@ def _on_plateaus(problem: Problem, params: Params, names: tuple[str, ...]) -> Pa
     found, flat = survey(problem, params, names), entries(problem, names)
     slopes = on_host(entry_slopes(problem.padded, params, names))
     errors, own_errors = (np.linalg.norm(slopes @ d, axis=1) for d in (found.firm, found.alone))
-    least = np.maximum(LEAK * errors, RUNAWAY * own_errors)
+    least = np.maximum(LOOSE_DRIFT * errors, RUNAWAY * own_errors)
     drifts = slopes @ found.loose[:, ~found.on_edge]
     drifts = np.where(abs(drifts) > least[:, None], drifts, 0)
     drifts = drifts[:, drifts.any(0)]
@@ -113,8 +115,8 @@ def _nearest_growth(span: Any, values: Any) -> Any:
 def _open_side(objective: Callable[[Any], float], move: Any) -> float:
     """1 or -1 if the objective is level on just that side; 0 if on both, and NaN if on neither."""
     here = objective(0 * move)
-    for length in LENGTHS:
+    for length in PLATEAU_LENGTHS:
         ahead, behind = (abs(objective(side * length * move) - here) for side in (1, -1))
-        if not (ahead < FALL and behind < FALL):
-            return 1 if ahead < LEVEL else -1 if behind < LEVEL else np.nan
+        if not (ahead < PLATEAU_FALL and behind < PLATEAU_FALL):
+            return 1 if ahead < PLATEAU_LEVEL else -1 if behind < PLATEAU_LEVEL else np.nan
     return 0

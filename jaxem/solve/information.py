@@ -11,15 +11,13 @@ from jaxem.mstep.charts import Chart
 from jaxem.mstep.coordinates import Coordinates, Params
 from jaxem.passes.problem import Problem
 from jaxem.passes.queries import evaluate
+from jaxem.solve.support import is_supported
 from jaxem.solve.survey import PROBE, objective_after, place, survey
 from jaxem.solve.twins import parting_twins
 from jaxem.support.compiling import compiled
 from jaxem.support.linalg import matmul
 from jaxem.support.steering import on_host, possibly, xp
-from jaxem.support.thresholds import OFF_OPTIMUM
-
-NEGLIGIBLE_SHARE = 0.1  # a part of an error this small changes the whole by 0.5%
-SETTLED, SETTLED_TOLS = 1e-8, 1e3  # a derivative needs the gain left to be within this and `tol`s
+from jaxem.support.thresholds import NEGLIGIBLE_SHARE, OFF_OPTIMUM, SETTLED, SETTLED_TOLS
 
 
 def entries(problem: Problem, names: tuple[str, ...]) -> Coordinates:
@@ -51,6 +49,7 @@ def assess(problem: Problem, params: Params, tol: Any) -> Assessment:
     if not problem.coordinates.size:
         return Assessment(True, errors, unidentified)
     found, flat = survey(problem, params, names), entries(problem, names)
+    is_maximum = found.is_maximum(tol) & is_supported(problem, params)
     slopes = on_host(entry_slopes(problem.padded, params, names))
     spreads = xp.linalg.norm(matmul(slopes, found.firm), axis=1)
     drifts = matmul(slopes, found.loose)
@@ -65,10 +64,10 @@ def assess(problem: Problem, params: Params, tol: Any) -> Assessment:
     for name, error in flat.split(spreads).items():
         chart, value = charts[name], params[name]
         on_edge = chart.on_boundary(value) | (chart.room(value) < PROBE * error)
-        is_hidden = is_loose[name] | is_free[name] | on_edge | ~found.is_maximum(tol)
+        is_hidden = is_loose[name] | is_free[name] | on_edge | ~is_maximum
         errors[name] = xp.where(is_hidden, np.nan, error)
         unidentified[name] = is_free[name] & ~xp.asarray(chart.on_boundary(value))
-    return Assessment(found.is_maximum(tol), errors, unidentified)
+    return Assessment(is_maximum, errors, unidentified)
 
 
 @jax.custom_jvp

@@ -90,7 +90,7 @@ def _principal(residuals: Any, weights: Any, labels: Any, count: int, start: Any
 
 
 def _best_cuts(places: Any, weights: Any, labels: Any, count: int) -> tuple[Any, Any]:
-    """Each element's side of its value's best cut, and about what two normals would gain by that."""
+    """Each element's side of its value's best cut, and about what two normals gain by it."""
     size, squares = sum_by(labels, xp.stack([weights, weights * places**2]), count)
     standard = xp.nan_to_num(places / xp.sqrt(squares / size)[labels])
     bins = xp.clip(CUT_BINS / 2 + standard * CUT_BINS / 8, 0, CUT_BINS - 1).astype(int)
@@ -219,7 +219,8 @@ def moved_labels(
     """Each latent's labels after the move of this number, which changes one view; -1 makes none."""
     # A joint view has more to mend than a latent of its own, and gets more of the moves.
     turns = np.repeat(np.arange(len(views)), [len(each.view.members) ** 3 for each in views])
-    labels, ends = {}, []
+    labels: dict[Any, Any] = {}
+    ends = []
     for place, (each, membership) in enumerate(zip(views, memberships, strict=True)):
         own = drawn(membership, draw(4 + place, len(each.weights)))
         labels |= _by_latent(each, own)

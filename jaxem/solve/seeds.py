@@ -1,5 +1,6 @@
 """Labels to start from, drawn from the data alone and so free of its units."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -79,7 +80,7 @@ def fresh_labels(problem: Problem, latents: list[Features], start: Any, draw: Dr
             each,
             problem.sizes(each.part),
             start + place * (start // len(STYLES)),
-            lambda count, place=place: draw(place, count),
+            functools.partial(draw, place),
         )
         for place, each in enumerate(latents)
     ]

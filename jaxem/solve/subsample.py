@@ -102,6 +102,7 @@ def subsample(whole: Sample, key: Any) -> Sample:
         return xp.take(xp.asarray(array), index, dim, mode="clip")
 
     problem = sample = whole.problem
+    thinning: Any
     thinnings: dict[int, Any] = {}
     for axis, (part, size, length) in _cuts(problem).items():
         if axis.kind == Kind.TIME:
@@ -129,7 +130,7 @@ def subsample(whole: Sample, key: Any) -> Sample:
 
 
 def sample_of_batches(batches: Batches, key: Any) -> Sample:
-    """As many rows as fit in memory, from every batch since files are often sorted; else one batch."""
+    """Rows from every batch, since files are often sorted; if they cannot be joined, one batch."""
     total = float(batches.bound.problem.sample_size)
     counts: list[np.ndarray] = []
 

@@ -13,13 +13,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxem.algorithm import e_step
 from jaxem.mstep.components import Components
 from jaxem.mstep.coordinates import Params
+from jaxem.mstep.expectation import Q
+from jaxem.mstep.health import component_rows
 from jaxem.passes import queries
 from jaxem.passes.problem import Problem
 from jaxem.program import graph
 from jaxem.support.arrays import float_type, under_transform
-from jaxem.support.compiling import compiled_if_large
+from jaxem.support.compiling import compiled, compiled_if_large
 from jaxem.support.steering import joined, on_host, possibly, xp
 from jaxem.support.tables import Table
 from jaxem.support.thresholds import SAME_LABEL, TOLERATED_OPTIMISM
@@ -73,7 +76,8 @@ class Support:
             by_column = count / (size * components.elements)
             # A centre alone cannot collapse. Covariances need rows beyond their share of values.
             own.append(count * (by_column > 1) - 0.5 * (by_column <= 1))
-            exact.append(by_column + xp.clip(by_column - 2, 0, (size - 1) / 2))
+            rows = by_column + xp.clip(by_column - 2, 0, (size - 1) / 2)
+            exact.append(xp.floor(rows + SAME_LABEL()))
         return joined(own, ()), joined(exact, ())
 
     def _own_parameters(self, place: int, components: Components) -> Any:
@@ -99,14 +103,26 @@ class Support:
         return own
 
 
+def is_supported(problem: Problem, params: Params) -> Any:
+    if not problem.plan.components:
+        return np.True_
+    rows = on_host(_rows(problem.padded, params))
+    return ~Support(problem, params).shortfall(rows).is_unsupported.any()
+
+
+@compiled()
+def _rows(problem: Problem, params: Params) -> Any:
+    return component_rows(Q(problem, params, e_step(problem, params)))
+
+
 @compiled_if_large(2, 3)
 def _pulls(problem: Problem, params: Params, place: int, names: tuple[str, ...]) -> Any:
     """The gradient of a random sum of a site's cells, and of that sum with each component's part
     multiplied by its number. Their ratio is that number for an entry that only it reads."""
     components, random = problem.plan.components[place], np.random.default_rng(0)
     term, sizes = components.terms[-1], components.sizes
-    numbers = np.arange(1, components.count + 1).reshape(list(sizes.values()))
-    numbers = Table.of(numbers, list(sizes)).on(term.axes)
+    grid = np.arange(1, components.count + 1).reshape(list(sizes.values()))
+    numbers = Table.of(grid, list(sizes)).on(term.axes)
     cells, pull = jax.vjp(
         lambda own: term.cells(problem.scope(params | own)), {name: params[name] for name in names}
     )

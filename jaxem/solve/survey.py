@@ -18,13 +18,16 @@ from jaxem.support.arrays import epsilon, under_transform
 from jaxem.support.compiling import compiled
 from jaxem.support.linalg import eigh, gradient_and_hessian, matmul
 from jaxem.support.steering import on_host, possibly, without_slope, xp
-from jaxem.support.thresholds import OFF_OPTIMUM, OUTWARD_MOVE, Epsilons
-
-PROBE = 0.05  # in standard errors: near enough for a parabola, and its fall is far above rounding
-PROBE_ROUNDING = Epsilons(64)  # in float32 it goes further, to fall by this share of the objective
-PROBE_PER_GAIN = 50  # times the gain left, its squared length; a ridge shows from 8, a tail from 18
-LEAST_FALL, MOST_FALL = 0.2, 1.5  # of the predicted; a straight ridge has 0, a curved one far more
-NO_CURVATURE = Epsilons(power=0.75)  # rounding, once the curvature's range is cut to its root
+from jaxem.support.thresholds import (
+    LEAST_FALL,
+    MOST_FALL,
+    NO_INFORMATION,
+    OFF_OPTIMUM,
+    OUTWARD_MOVE,
+    PROBE,
+    PROBE_PER_GAIN,
+    PROBE_ROUNDING,
+)
 
 
 class Survey(NamedTuple):
@@ -127,8 +130,8 @@ def _principal_axes(ground: _Ground, curvature: Any, scale: Any) -> tuple[Any, A
     basis = without_slope(scale[:, None] * vectors / xp.maximum(abs(values), epsilon()) ** 0.25)
     gradient, curvature = ground.derivatives(basis)
     values, vectors = eigh(xp.nan_to_num(curvature))
-    vectors = vectors / xp.sqrt(xp.maximum(abs(values), NO_CURVATURE()))
-    signs = xp.sign(values) * (abs(values) > NO_CURVATURE())
+    vectors = vectors / xp.sqrt(xp.maximum(abs(values), NO_INFORMATION()))
+    signs = xp.sign(values) * (abs(values) > NO_INFORMATION())
     return matmul(basis, vectors), signs, matmul(gradient, vectors)
 
 

@@ -16,9 +16,7 @@ from jaxem.program.layout import latent_axis
 from jaxem.support.compiling import compiled
 from jaxem.support.linalg import matmul
 from jaxem.support.tables import Axis, Table
-
-SAME_DENSITY = 1e-2  # relative; telling such components apart would take some 1e8 rows
-SHARED = 1e-3  # an entry that parts twins this much less than another is common to both
+from jaxem.support.thresholds import COMMON_TO_TWINS, SAME_DENSITY
 
 
 @compiled()
@@ -27,7 +25,7 @@ def parting_twins(problem: Problem, params: Params, errors: Params) -> Params:
     slopes = jax.grad(_contrast, 1)(problem, params)
     effects = {name: jnp.nan_to_num(abs(slopes[name] * errors[name])) for name in errors}
     largest = jnp.max(jnp.array([effect.max(initial=0) for effect in effects.values()]))
-    return {name: effect > SHARED * largest for name, effect in effects.items()}
+    return {name: effect > COMMON_TO_TWINS * largest for name, effect in effects.items()}
 
 
 def _contrast(problem: Problem, params: Params) -> Array:

@@ -123,8 +123,33 @@ UNDERFLOW_POWER = 0.3  # of the least float; a product of three numbers above it
 PIECES_AGREE = Epsilons(power=0.75)  # how closely the pieces of a long chain must join
 SAME_IN_BATCHES = 1e-12  # relative; what the batches share may differ by rounding and no more
 
-# Errors and counts
+# Errors
 OFF_OPTIMUM = 1e-2  # the most that Newton may gain at an optimum: 0.14 standard errors
-NO_INFORMATION = Epsilons(power=0.7)  # an eigenvalue of the scaled information that is rounding
-UNDETERMINED = Epsilons(power=0.25)  # a value that moves this much along such a direction is free
 BOUNDARY = 1e-6  # a probability this close to 0 or 1 has no standard error
+PROBE = 0.05  # in standard errors: near enough for a parabola, and its fall is far above rounding
+PROBE_ROUNDING = Epsilons(64)  # in float32 it goes further, to fall by this share of the objective
+PROBE_PER_GAIN = 50  # times the gain left, its squared length; a ridge shows from 8, a tail from 18
+LEAST_FALL, MOST_FALL = 0.2, 1.5  # of the predicted; a straight ridge has 0, a curved one far more
+NO_INFORMATION = Epsilons(power=0.75)  # rounding, once the curvature's range is cut to its root
+NEGLIGIBLE_SHARE = 0.1  # a part of an error this small changes the whole by 0.5%
+SETTLED, SETTLED_TOLS = 1e-8, 1e3  # a derivative needs the gain left to be within this and `tol`s
+SAME_DENSITY = 1e-2  # relative; telling such components apart would take some 1e8 rows
+COMMON_TO_TWINS = 1e-3  # an entry that parts twins this much less than another is common to both
+
+# Estimates at infinity
+RUNAWAY = 10  # an entry that drifts by fewer of its errors, were all others known, only follows
+LOOSE_DRIFT = 0.5  # as does one that drifts by this share of its error, as after a loose `tol`
+PLATEAU_LENGTHS = (
+    1,
+    4,
+    16,
+    64,
+)  # of a move, in multiples of one that doubles the values
+PLATEAU_FALL = 0.5  # what the objective loses at a standard error; one separated row loses log 2
+PLATEAU_LEVEL = 0.05  # small beside that, yet above a density's error at a vast `df`
+NO_COUNT = 1e-4  # an outcome that is expected less often than this, in all the data, never occurs
+
+# Counting parameters
+NO_RANK = Epsilons(power=0.75)  # columns this near to dependent are so; a cubic in 5 years is 5e-11
+NOISE_MARGIN = 4  # so are those within this many times their measured rounding error
+ROUNDING_MOVE = Epsilons(4)  # that is measured by a move which changes little but the rounding
