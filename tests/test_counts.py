@@ -302,7 +302,9 @@ def test_entries_with_a_slope_or_with_no_reader_are_not(mean):
     assert with_vector(mean).explain(X, Y).roles["theta"] == "parameter"
 
 
-@pytest.mark.parametrize(("ends", "count"), [(lambda a, b: (a, b), 2), (lambda a, b: (-9, b - a), 1)])
+@pytest.mark.parametrize(
+    ("ends", "count"), [(lambda a, b: (a, b), 2), (lambda a, b: (-9, b - a), 1)]
+)
 def test_the_ends_of_a_support_count(ends, count):
     def model(x):
         low, high = ends(param("a", -9.0), param("b", 9.0))

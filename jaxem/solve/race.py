@@ -15,6 +15,7 @@ from jaxem.solve.stopping import Settings
 from jaxem.support.steering import repeat, xp
 from jaxem.support.thresholds import (
     CATCH_UP,
+    CATCH_UP_ON_AGREEMENT,
     FEWEST_FINISH_STEPS,
     FINISH_STEPS,
     FINISH_WORK,
@@ -24,6 +25,9 @@ from jaxem.support.thresholds import (
 )
 
 _LAST_STAGE = 16
+
+Review = Callable[[Standing], tuple[Any, Any]]
+"""After a stage: whether enough starts agree on the best, and whether the round is over."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Race:
     def has_ended(self, runs: Run) -> Any:
         return (runs.state.status != Status.OUT_OF_STEPS) | (runs.state.steps >= self.last_step)
 
-    def run(self, runs: Run, bar: Any, is_kept: Any, is_settled: Callable[[Standing], Any]) -> Run:
+    def run(self, runs: Run, bar: Any, is_kept: Any, review: Review) -> Run:
         """Each stage is twice as long as the last. `bar` is the best score of earlier rounds."""
         space, tol = Space.of(self.stepper.problem), max(self.settings.tol, SEARCH_TOL)
 
@@ -53,20 +57,20 @@ class Race:
             within = Settings(self.settings.accelerate, steps, tol)
             runs = climb(self.stepper, space, resumed(runs, within, is_wanted), within, self.watch)
             standings = self.judge(runs)
-            is_wanted = (self._hopeful(runs, standings, bar, stage) | is_kept) & ~self.has_ended(
-                runs
-            )
-            return runs, xp.minimum(stage + 1, _LAST_STAGE), is_wanted & ~is_settled(standings)
+            is_confirmed, is_over = review(standings)
+            pace = xp.where(is_confirmed, CATCH_UP_ON_AGREEMENT * (stage == 0), CATCH_UP)
+            is_wanted = self._hopeful(runs, standings, bar, stage, pace) | is_kept
+            is_wanted &= ~self.has_ended(runs) & ~is_over
+            return runs, xp.minimum(stage + 1, _LAST_STAGE), is_wanted
 
         return repeat(lambda carry: carry[2].any(), run_stage, (runs, 0, is_kept | True))[0]
 
-    def _hopeful(self, runs: Run, standings: Standing, bar: Any, stage: Any) -> Any:
-        """The runs that could catch up at their pace; at each stage, at most half as many."""
+    def _hopeful(self, runs: Run, standings: Standing, bar: Any, stage: Any, times: Any) -> Any:
+        """The runs that so many `times` their late gains would bring level; at most half as many."""
         state, lanes = runs.state, np.arange(len(runs.history))
         bar = xp.maximum(bar, standings.sound_score.max()) - self.slack - standings.margin
         gain = state.point.objective - runs.history[lanes, xp.maximum(state.steps * 2 // 3, 0)]
-        is_hopeful = standings.score + CATCH_UP * gain >= bar
-        is_hopeful &= ~self.has_ended(runs)
+        is_hopeful = (standings.score + times * gain >= bar) & ~self.has_ended(runs)
         ranks = xp.argsort(xp.lexsort((-standings.score, standings.grade, ~is_hopeful)))
         room = xp.maximum(len(lanes) >> stage, min(FINISHERS, len(lanes) // 2))
         return is_hopeful & (ranks < room)

@@ -66,9 +66,12 @@ class Search:
         first = begin(proposer.space, given, thresholds.FINISH_STEPS + 1)
         return repeat(goes_on, one_round, Findings.before(first, most_starts))
 
+    @property
+    def _agreement(self) -> int:
+        return min(thresholds.AGREEMENT, max(2, self.proposer.lanes - 1))
+
     def _is_confirmed(self, found: Findings) -> Any:
-        enough = min(thresholds.AGREEMENT, max(2, self.proposer.lanes - 1))
-        return (found.starts.num_agreeing >= enough) & (found.standing.grade == SOUND)
+        return (found.starts.num_agreeing >= self._agreement) & (found.standing.grade == SOUND)
 
     def _round(self, found: Findings, is_fresh: Any) -> Findings:
         proposer, lanes = self.proposer, np.arange(self.proposer.lanes)
@@ -91,8 +94,18 @@ class Search:
             target = xp.maximum(found.peak, standings.sound_score[0]) + large
             return xp.logical_not(is_fresh) & (standings.sound_score[1:].max() > target)
 
+        def review(standings: Standing) -> tuple[Any, Any]:
+            top = xp.maximum(standings.sound_score.max(), found.standing.sound_score)
+            is_level = standings.sound_score > top - standings.margin
+            is_held = self._is_confirmed(found) & (
+                top < found.standing.score + thresholds.LEAST_GAIN
+            )
+            return is_held | (is_fresh & (is_level.sum() >= self._agreement)), has_repaired(
+                standings
+            )
+
         runs = begin(proposer.space, first, thresholds.FINISH_STEPS + 1, lanes.shape)
-        runs = self.race.run(runs, found.standing.sound_score, is_base, has_repaired)
+        runs = self.race.run(runs, found.standing.sound_score, is_base, review)
         standings = self._standings(runs, is_base, found.base)
 
         new = found.with_ends(

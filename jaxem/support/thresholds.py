@@ -57,6 +57,7 @@ MOST_MOVES = 1024  # a bound on the time, whatever they gain
 LEAST_GAIN = 0.01  # a smaller one is creeping along a ridge, and no other optimum
 FIRST_STAGE = 5  # steps before any run is dropped
 CATCH_UP = 10  # a run may yet gain this many times what the last third of its steps did
+CATCH_UP_ON_AGREEMENT = 1  # the same against a best that many starts reached, for one stage only
 FINISHERS = 4  # however long a race lasts, it has room for this many runs
 FINISH_STEPS = 200  # a run that needs more is on a ridge, and is ranked where it stands
 FINISH_WORK, FEWEST_FINISH_STEPS = 4e8, 20  # fewer steps where they compute more numbers than this
