@@ -33,8 +33,9 @@ def test_degrees_of_freedom_that_run_off_to_infinity_give_the_normal_fit(shift, 
 
 
 def test_a_collapse_is_seen_in_any_continuous_density():
+    em = jaxem.EM(student_mixture, num_starts=1, init_params={"loc": [0.0, 5.0]})
     with pytest.warns(jaxem.ConvergenceWarning, match="component"):
-        fit = run(student_mixture, np.concatenate([q(380), np.full(20, 5.0)]))
+        fit = em.run(KEY, np.concatenate([q(380), np.full(20, 5.0)]))
     assert fit.status == jaxem.Status.COLLAPSED
 
 

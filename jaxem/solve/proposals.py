@@ -19,7 +19,7 @@ from jaxem.solve.stepping import Stepper
 from jaxem.solve.stopping import Settings
 from jaxem.support.arrays import under_transform
 from jaxem.support.steering import each, select, take, uniform, xp
-from jaxem.support.thresholds import SEED_LEAK, SEEDING_STEPS, SEEDING_TOL, SHARP_LEAK
+from jaxem.support.thresholds import LEVELS_LEAK, SEED_LEAK, SEEDING_STEPS, SEEDING_TOL, SHARP_LEAK
 
 NO_MOVE = -1
 
@@ -31,9 +31,10 @@ class Proposer:
         self.problem, self.key, self.origin, self.lanes = problem, key, origin, lanes
         self.space, self.views = Space.of(problem), features_of(problem)
         self.latents = [features for features in self.views if len(features.view.members) == 1]
-        # A leak blurs continuous components, but keeps discrete ones off their edges.
-        is_continuous = any(term.site.continuous and term.latents for term in problem.plan.terms)
-        self.sharp_leak = SHARP_LEAK if is_continuous else SEED_LEAK
+        # A leak blurs measurements and counts, but keeps probabilities from sticking at 0.
+        sites = (t.site for t in problem.plan.terms if t.site.role != "latent" and t.latents)
+        has_levels = all(site.family and site.family.has_levels for site in sites)
+        self.leak, self.rough_leak = (LEVELS_LEAK,) * 2 if has_levels else (SHARP_LEAK, SEED_LEAK)
         self.stepper = self._stepper(None if under_transform() else self._filled(UNSEEDED))
         """For plain steps, by the code that seeded ones compile. Traced code shares nothing."""
 
@@ -51,7 +52,7 @@ class Proposer:
 
         def of_start(start: Any) -> Seeds:
             labels = fresh_labels(self.problem, self.latents, start, self._draw(0, start))
-            leak = select(start % len(STYLES) == K_MEANS, self.sharp_leak, SEED_LEAK)
+            leak = select(start % len(STYLES) == K_MEANS, self.leak, self.rough_leak)
             return as_seeds(self.problem, self.latents, labels, leak)
 
         return each(lambda lane: of_start(first + lane), self.lanes)

@@ -82,9 +82,7 @@ class Search:
         seeds = branch(
             is_fresh,
             lambda: proposer.fresh(found.num_starts),
-            lambda: proposer.moved(
-                found.base, found.is_base_sound, moves, done, proposer.sharp_leak
-            ),
+            lambda: proposer.moved(found.base, found.is_base_sound, moves, done, proposer.leak),
         )
         seeded = proposer.fitted(seeds, done, ~is_base, self.race.watch)
         first = select(is_base, jax.tree.map(lambda value: value[None], found.base), seeded)
