@@ -66,7 +66,7 @@ class Race:
         return repeat(lambda carry: carry[2].any(), run_stage, (runs, 0, is_kept | True))[0]
 
     def _hopeful(self, runs: Run, standings: Standing, bar: Any, stage: Any, times: Any) -> Any:
-        """The runs that so many `times` their late gains would bring level; at most half as many."""
+        """The runs that so many `times` their late gains bring level; at most half as many."""
         state, lanes = runs.state, np.arange(len(runs.history))
         bar = xp.maximum(bar, standings.sound_score.max()) - self.slack - standings.margin
         gain = state.point.objective - runs.history[lanes, xp.maximum(state.steps * 2 // 3, 0)]

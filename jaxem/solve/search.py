@@ -71,7 +71,8 @@ class Search:
         return min(thresholds.AGREEMENT, max(2, self.proposer.lanes - 1))
 
     def _is_confirmed(self, found: Findings) -> Any:
-        return (found.starts.num_agreeing >= self._agreement) & (found.standing.grade == SOUND)
+        enough = xp.maximum(self._agreement, thresholds.AGREEING_SHARE * found.num_starts)
+        return (found.starts.num_agreeing >= enough) & (found.standing.grade == SOUND)
 
     def _round(self, found: Findings, is_fresh: Any) -> Findings:
         proposer, lanes = self.proposer, np.arange(self.proposer.lanes)
