@@ -11,6 +11,7 @@ from jaxem.passes.plan import Part, Plan
 from jaxem.program.layout import Placed, latent_axis
 from jaxem.support.arrays import float_type
 from jaxem.support.tables import Axis, Table, contract, total
+from jaxem.support.thresholds import MOST_MOVED_VALUES
 from jaxem.terms.base import F, Term
 
 if TYPE_CHECKING:
@@ -66,7 +67,10 @@ def views_of(part: Part) -> list[View]:
         for term, plates in itertools.product(part.terms, dict.fromkeys(m.plates for m in members))
         if term.site.role != "latent"
     )
-    return [View((m,)) for m in members] + [View(j) for j in dict.fromkeys(joint) if len(j) > 1]
+    several = (View(each) for each in dict.fromkeys(joint) if len(each) > 1)
+    return [View((m,)) for m in members] + [
+        v for v in several if math.prod(v.shape) <= MOST_MOVED_VALUES
+    ]
 
 
 def most_values(plan: Plan) -> int:

@@ -1,5 +1,6 @@
 """Rounds of starts, and of moves from the best so far, until more effort is unlikely to gain."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,7 +77,7 @@ class Search:
 
     def _round(self, found: Findings, is_fresh: Any) -> Findings:
         proposer, lanes = self.proposer, np.arange(self.proposer.lanes)
-        done, large = found.num_starts + found.num_moves, chance_gain(proposer.problem)
+        done = found.num_starts + found.num_moves
         # The first lane runs the base as it stands, for the moves to be measured against.
         is_base = (lanes == 0) & ((done == 0) | xp.logical_not(is_fresh))
         moves = found.turn + lanes - 1
@@ -88,52 +89,50 @@ class Search:
         seeded = proposer.fitted(seeds, done, ~is_base, self.race.watch)
         first = select(is_base, jax.tree.map(lambda value: value[None], found.base), seeded)
 
-        def has_repaired(standings: Standing) -> Any:
-            """A large gain needs no finishing before the next move."""
-            target = xp.maximum(found.peak, standings.sound_score[0]) + large
-            return xp.logical_not(is_fresh) & (standings.sound_score[1:].max() > target)
-
-        def review(standings: Standing) -> tuple[Any, Any]:
-            top = xp.maximum(standings.sound_score.max(), found.standing.sound_score)
-            is_level = standings.sound_score > top - standings.margin
-            is_held = self._is_confirmed(found) & (
-                top < found.standing.score + thresholds.LEAST_GAIN
-            )
-            return is_held | (is_fresh & (is_level.sum() >= self._agreement)), has_repaired(
-                standings
-            )
-
         runs = begin(proposer.space, first, thresholds.FINISH_STEPS + 1, lanes.shape)
+        review = functools.partial(self._review, found, is_fresh)
         runs = self.race.run(runs, found.standing.sound_score, is_base, review)
         standings = self._standings(runs, is_base, found.base)
 
-        new = found.with_ends(
-            runs, standings, self.race.has_ended(runs), is_fresh | (is_base & (done == 0))
-        )
+        is_start = is_fresh | (is_base & (done == 0))
+        new = found.with_ends(runs, standings, self.race.has_ended(runs), is_start)
         new = branch(
             is_fresh,
             lambda: new.with_starts(runs, standings),
             lambda: new._replace(num_moves=new.num_moves + len(lanes) - 1),
         )
-        # A degenerate run that is far ahead may need only its one bad component moved.
-        is_cut_short = has_repaired(standings)
-        scores = xp.where(
-            is_cut_short | self._is_confirmed(new) | ~found.is_base_sound,
-            standings.sound_score,
-            standings.score,
+        _, has_repaired = review(standings)
+        has_gained = has_repaired | new.standing.beats(
+            found.standing, chance_gain(proposer.problem)
         )
-        ahead, target = scores.argmax(), xp.maximum(found.peak, new.standing.score) + large
-        is_ahead = is_cut_short | (scores[ahead] > target)
-        ahead_base = take((runs.state.point.params, standings), ahead)
-        base, standing = select(is_ahead, ahead_base, (new.best.state.point.params, new.standing))
-        has_gained = is_cut_short | new.standing.beats(found.standing, large)
-        return new._replace(
-            base=base,
-            is_base_sound=standing.grade == SOUND,
-            peak=xp.maximum(found.peak, standing.score),
+        return self._rebased(new, runs, standings, has_repaired)._replace(
             turn=(found.turn + new.num_moves - found.num_moves) * ~has_gained,
             num_idle=(found.num_idle + len(lanes)) * ~has_gained,
         )
+
+    def _review(self, found: Findings, is_fresh: Any, standings: Standing) -> tuple[Any, Any]:
+        """Whether starts agree on the best; and whether a move has gained too much to finish it."""
+        scores = standings.sound_score
+        top = xp.maximum(scores.max(), found.standing.sound_score)
+        is_held = self._is_confirmed(found) & (top < found.standing.score + thresholds.LEAST_GAIN)
+        is_agreed = is_fresh & ((scores > top - standings.margin).sum() >= self._agreement)
+        target = xp.maximum(found.peak, scores[0]) + chance_gain(self.proposer.problem)
+        return is_held | is_agreed, xp.logical_not(is_fresh) & (scores[1:].max() > target)
+
+    def _rebased(
+        self, found: Findings, runs: Run, standings: Standing, has_repaired: Any
+    ) -> Findings:
+        """A degenerate run that is far ahead gets a round too: it may have one bad component."""
+        is_choosy = has_repaired | self._is_confirmed(found) | ~found.is_base_sound
+        scores = xp.where(is_choosy, standings.sound_score, standings.score)
+        target = xp.maximum(found.peak, found.standing.score) + chance_gain(self.proposer.problem)
+        base, standing = select(
+            has_repaired | (scores.max() > target),
+            take((runs.state.point.params, standings), scores.argmax()),
+            (found.best.state.point.params, found.standing),
+        )
+        peak = xp.maximum(found.peak, standing.score)
+        return found._replace(base=base, is_base_sound=standing.grade == SOUND, peak=peak)
 
     def _standings(self, runs: Run, is_base: Any, base: Params) -> Standing:
         """Identical components stay identical, at a saddle that no other start would confirm."""

@@ -23,7 +23,7 @@ from jaxem.passes.problem import Problem
 from jaxem.program import graph
 from jaxem.support.arrays import float_type, under_transform
 from jaxem.support.compiling import compiled, compiled_if_large
-from jaxem.support.steering import joined, on_host, possibly, xp
+from jaxem.support.steering import joined, on_host, possibly, sum_by, xp
 from jaxem.support.tables import Table
 from jaxem.support.thresholds import SAME_LABEL, TOLERATED_OPTIMISM
 
@@ -97,9 +97,10 @@ class Support:
         if names:
             plain, tagged = on_host(_pulls(self.problem.padded, self.params, place, names))
             for name in names:
-                owners = xp.ravel(tagged[name] / plain[name])
-                is_own = abs(owners - 1 - np.arange(count)[:, None]) < SAME_LABEL()
-                own = own + (is_own * xp.ravel(charts[name].freedom())).sum(1)
+                ratios = xp.nan_to_num(xp.ravel(tagged[name] / plain[name]))
+                owners = xp.clip(xp.rint(ratios), 1, count)
+                free = xp.ravel(charts[name].freedom()) * (abs(ratios - owners) < SAME_LABEL())
+                own = own + sum_by(owners.astype(int) - 1, free, count)
         return own
 
 

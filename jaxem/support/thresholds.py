@@ -75,6 +75,7 @@ POWER_STEPS = 4  # enough to find the axis through two clusters that are apart
 CUT_BINS, LEAST_SIDE = 32, 3.5  # cuts tried within 4 deviations; the rows that each side needs
 SURE_MARGIN = 80  # log odds beyond this underflow in float32
 MERGED_SHARE = 0.1  # of what a merge costs at first, the share that may be left after a refit
+MOST_MOVED_VALUES = 1024  # a move tabulates pairs of values; a larger latent is only drawn afresh
 MOST_SHAKEN = 0.5  # the greatest share of the labels that a shake changes
 CANDIDATES, LLOYD_STEPS = 4, 5  # for careful k-means: draws for each centre, and refinements
 MAX_WHITENED = 64  # wider features are not whitened, since their covariance is too noisy
