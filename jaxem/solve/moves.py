@@ -83,7 +83,7 @@ class _Move:
         return xp.where(self.draw(3, size) < MOST_SHAKEN * share, others, self.labels)
 
     def merge_and_reuse(self, cycle: Any, kind: Any) -> Any:
-        spare, draws = self._spare(by_row=(cycle + kind) % 2 == 0), self.draw(1, 8)
+        spare, draws = self._spare(cycle + kind), self.draw(1, 8)
         # The first moves take the likeliest values, and later ones reach further down the lists.
         depths = (draws[:2] ** 2 * xp.minimum(self.count, 1 + cycle + (kind == CUT))).astype(int)
 
@@ -93,19 +93,21 @@ class _Move:
             is_taken = branch(
                 kind == RESEED,
                 lambda: worst_rows(self.features, self.membership, self.count, draws[2:]),
-                lambda: self._random_cut(labels, draws[2:]),
+                lambda: self._random_cut(labels, depths[1], draws[2:]),
             )
             return xp.where(is_taken, freed, labels)
 
         share = select(cycle == 0, 1, draws[2])
         return branch(kind == SPLIT, lambda: self._split(spare, depths, share), with_one_value)
 
-    def _spare(self, by_row: Any) -> _Spare:
+    def _spare(self, way: Any) -> _Spare:
+        """A value is missed by its cost for each row, its whole cost or its size, in turn."""
         (best, second, odds, _), weights, count = self.membership, self.features.weights, self.count
         margins = xp.minimum(-xp.log(odds), SURE_MARGIN)
         costs, sizes = sum_by(best, xp.stack([weights * margins, weights]), count)
         # Where a component has collapsed, it is likely the smallest.
-        missed = select(self.is_sound, costs / xp.where(by_row & (sizes > 0), sizes, 1), sizes)
+        ways = xp.stack([xp.nan_to_num(costs / sizes), costs, sizes])
+        missed = select(self.is_sound, ways[way % len(ways)], sizes)
         overlaps = sum_by(best * count + second, weights / (1 + margins), count**2)
         return _Spare(
             costs, _ranks(missed), (overlaps.reshape(count, count) - np.eye(count)).argmax(1)
@@ -139,13 +141,20 @@ class _Move:
         is_taken = sides & ((taking >= 0) & (taking < number))[labels]
         return xp.where(is_taken, freed[labels], self._merged(spare, is_freed))
 
-    def _random_cut(self, labels: Any, draws: Any) -> Any:
-        """Part of a value drawn by its size: across one feature, or between core and tails."""
-        points, weights = self.features.plain, self.features.weights
-        pivot = (weights.cumsum()[:-1] < weights.sum() * draws[0]).sum()
-        feature = points[(draws[1] * len(points)).astype(int)]
-        places = select(draws[2] < 1 / 4, self.membership.fit / weights, feature)
-        return (labels == labels[pivot]) & ((places <= places[pivot]) == (draws[3] < 0.5))
+    def _random_cut(self, labels: Any, depth: Any, draws: Any) -> Any:
+        """Part of a value that fits badly, or of any: around one element, or across one feature."""
+        points, weights, fit = self.features.plain, self.features.weights, self.membership.fit
+        fits, sizes = sum_by(labels, xp.stack([fit * (weights > 0), weights]), self.count)
+        worst = xp.argsort(xp.where(sizes > 0, fits / sizes, np.inf))[depth]
+        chances = (weights * ((labels == worst) | (draws[0] < 1 / 3))).cumsum()
+        pivot = (chances < chances[-1] * draws[1]).sum()
+        is_alike = (labels == labels[pivot]) & (weights > 0)
+        feature = points[(draws[2] * len(points)).astype(int)]
+        distances = ((points - points[:, pivot, None]) ** 2).sum(0)
+        # The fit itself parts a core from its tails.
+        ways = xp.stack([distances, distances, feature, -feature, fit / weights])
+        places = xp.where(is_alike, ways[(draws[3] * len(ways)).astype(int)], np.inf)
+        return places <= xp.sort(places)[(is_alike.sum() * (0.1 + 0.4 * draws[4])).astype(int)]
 
 
 def moved_labels(
