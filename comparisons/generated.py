@@ -16,6 +16,8 @@ from jaxem.models.parts import positive, real, simplex
 LEAST_SHARE = 0.0005
 MOST_WORK = 1e8
 """Rows times parameters, which keeps a problem within a minute or so."""
+MOST_ANSWERS = 400_000
+"""The same for StepMix."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,8 @@ def _answers(rng, labels: np.ndarray, count: int, items: int, levels: int):
 
 def classes(rng) -> Generated:
     count, levels = _between(rng, 2, 12), rng.integers(2, 5)
-    items, rows = _between(rng, 6 + count, 40), _between(rng, max(300, 150 * count), 100_000)
+    items = _between(rng, 6 + count, 40)
+    rows = _between(rng, max(300, 150 * count), MOST_ANSWERS // items)
     shares = _shares(rng, count, rows, max(40, rows // 200))
     answers, probs = _answers(rng, _labels(rng, shares, rows), count, items, levels)
     name = f"K={count}, {items} items of {levels}, N={rows}, least {shares.min():.2%}"
