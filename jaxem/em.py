@@ -114,7 +114,7 @@ class EM:
             solution = solve(
                 problem, _checked(key), self._start(problem, declared), self.options, watch
             )
-            message = self._message(problem, solution, key)
+            solution, message = self._verdict(problem, solution, key)
         return Fit.of(self, call, problem, solution, message)
 
     def run_batches(self, key: jax.Array, batches: Iterable[tuple[Any, ...]]) -> Fit:
@@ -128,7 +128,7 @@ class EM:
             problem, declared, _ = source.bound
             start = self._start(problem, declared)
             solution = solve_batches(source, _checked(key), start, self.options, watch)
-            message = self._message(problem, solution, key)
+            solution, message = self._verdict(problem, solution, key)
             count = count_parameters(problem, solution.params, declared, source.problems)
             call = Call.standing_for(source, int(count))
         return self._warned(Fit.of(self, call, problem, solution, message))
@@ -172,18 +172,21 @@ class EM:
 
             yield unwatched if under_transform() else watch
 
-    def _message(self, problem: Problem, solution: Solution, key: jax.Array) -> str | None:
+    def _verdict(
+        self, problem: Problem, solution: Solution, key: jax.Array
+    ) -> tuple[Solution, str | None]:
+        """The message; and the status too, if no second start confirms that this is no saddle."""
         if under_transform():
-            return None
+            return solution, None
         status = Status(int(solution.status))
         if status == Status.NOT_FINITE and solution.num_steps == 0:
             require_possible(problem, solution.params, "at the starting values")
         if status == Status.OUT_OF_STEPS and not self.tol:
-            return "Took exactly `max_steps` steps, as `tol=0` asks."
-        is_alone = status == Status.CONVERGED and solution.starts.num_agreeing == 1
+            return solution, "Took exactly `max_steps` steps, as `tol=0` asks."
+        is_alone = status == Status.CONVERGED and solution.starts.num_agreeing <= 1
         if is_alone and ended_on_saddle(problem, solution.params, key):
-            return diagnosis.SADDLE
-        return diagnosis.reason(problem, solution, self.options.settings)
+            return solution._replace(status=np.int32(Status.STALLED)), diagnosis.SADDLE
+        return solution, diagnosis.reason(problem, solution, self.options.settings)
 
     def _warned(self, fit: Fit) -> Fit:
         if not under_transform() and fit._outcome != Status.CONVERGED:

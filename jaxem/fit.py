@@ -132,9 +132,7 @@ class Fit:
 
     @property
     def _outcome(self) -> Any:
-        """The status, except that exactly `max_steps` steps are no failure, and a saddle is one."""
-        if self._message == diagnosis.SADDLE:
-            return Status.STALLED
+        """The status, except that exactly `max_steps` steps are no failure."""
         is_excused = (self.em.tol == 0) & (self.status == Status.OUT_OF_STEPS)
         return self.status * (1 - is_excused)
 

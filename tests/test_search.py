@@ -143,10 +143,11 @@ def test_a_shared_shape_or_a_prior_supports_a_small_component(prior):
     assert fit.params["weights"][1] == pytest.approx(3 / 63)
 
 
-def test_weights_that_sum_to_one_are_not_taken_for_one_row():
-    fit = run(models.gaussian_mixture, Y, 2, row_weights=np.full(len(Y), 1 / len(Y)))
+def test_light_rows_still_count_as_rows():
+    weights = np.repeat([1, 0.005], 200) / 201
+    fit = run(models.gaussian_mixture, Y, 2, row_weights=weights)
     assert fit.converged
-    np.testing.assert_allclose(np.sort(fit.params["mean"]), [0, 8], atol=1e-6)
+    np.testing.assert_allclose(np.sort(fit.params["mean"]), [0, 8], atol=1e-3)
 
 
 def test_a_degenerate_maximum_is_set_aside_and_said_to_be():
@@ -173,3 +174,45 @@ def test_a_singular_direction_is_seen_whichever_columns_it_joins():
     x = np.c_[u[:, 0], u[:, 0] + 0.01 * u[:, 1], u[:, 1]]
     with pytest.warns(jaxem.ConvergenceWarning, match="collapsed"):
         assert run(models.incomplete_normal, x).status == jaxem.Status.COLLAPSED
+
+
+def two_sites(weights, mean, spread, x):
+    z = numpyro.sample("z", dist.Categorical(weights))
+    for column in range(2):
+        numpyro.sample(
+            f"x{column}", dist.Normal(mean[z, column], spread[z, column]), obs=x[:, column]
+        )
+
+
+def mixture_distribution(weights, mean, spread, x):
+    parts = [dist.Normal(mean[k, 0], spread[k, 0]) for k in range(2)]
+    numpyro.sample("x", dist.MixtureGeneral(dist.Categorical(weights), parts), obs=x[:, 0])
+
+
+def weibull(weights, mean, spread, x):
+    z = numpyro.sample("z", dist.Categorical(weights))
+    numpyro.sample("x", dist.Weibull(5 + mean[z, 0], 9 * spread[z, 0]), obs=5 + x[:, 0])
+
+
+@pytest.mark.parametrize("sites", [two_sites, mixture_distribution, weibull])
+def test_two_rows_support_no_spread_however_it_is_written(sites):
+    def model(x):
+        weights = numpyro.param("weights", np.ones(2) / 2, constraint=constraints.simplex)
+        mean = numpyro.param("mean", np.zeros((2, 2)))
+        spread = numpyro.param("spread", np.ones((2, 2)), constraint=constraints.positive)
+        with numpyro.plate("rows", len(x)):
+            sites(weights, mean, spread, x)
+
+    x, start = with_stray_rows(3, columns=2)
+    assert fitted_from(start, model, x).converged
+    with pytest.warns(jaxem.ConvergenceWarning, match="onto 2 rows"):
+        assert fitted_from(start, model, x[:-1]).status == jaxem.Status.COLLAPSED
+
+
+def test_a_column_that_a_component_sees_twice_supports_no_variance():
+    x, start = with_stray_rows(20, columns=2)
+    x[63:, 1] = np.nan
+    assert fitted_from(start, models.gaussian_mixture, x, 2, "diagonal").converged
+    x[62, 1] = np.nan
+    with pytest.warns(jaxem.ConvergenceWarning, match="onto 2 rows"):
+        fitted_from(start, models.gaussian_mixture, x, 2, "diagonal")

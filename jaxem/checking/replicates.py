@@ -63,7 +63,7 @@ def require_optimum(caller: str, fit: Fit) -> dict[str, Any] | None:
     if not is_maximum:
         raise ValueError(
             f"`{caller}` needs a converged fit, but these parameters are not at an optimum of "
-            "these data. Run EM on them until it converges."
+            "these data, or a component has collapsed. Run EM from them, and read its message."
         )
     return unidentified
 

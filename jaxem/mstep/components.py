@@ -1,9 +1,12 @@
 """The components that have a spread of their own, and so need enough rows to support it."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxem.program import Description, graph
@@ -19,25 +22,30 @@ class Components:
     terms: list[Term]
     """The site; in a `scan`, its first step and its later ones."""
     sizes: dict[Axis, int]
-    elements: int
-    """How many of the site's elements share one value of the latents."""
+    columns: dict[Axis, int]
+    """The axes along which the site's elements share one value of the latents."""
 
     @property
     def count(self) -> int:
         return math.prod(self.sizes.values())
 
     def rows(self, statistics: Mapping[Term, Statistics]) -> Array:
-        """The expected number in each."""
+        """The expected number in each: over all its columns, and in the column that has fewest."""
         names = {_name(axis): axis for axis in self.sizes}
 
         def of(term: Term) -> Table:
-            own = {axis: names[_name(axis)] for axis in term.axes if _name(axis) in names}
-            counts = Table.of(term.counts(statistics[term]), term.axes)
-            return counts.sum_to(own).rename(own)
+            counts = term.counts(statistics[term])
+            own = {axis: names[_name(axis)] for axis in counts.axes if _name(axis) in names}
+            return counts.sum_to([*own, *self.columns]).rename(own)
 
         # A first step has no previous state to tell the components apart by.
-        alike = (table for table in map(of, self.terms) if table.values.size == self.count)
-        return total(alike).full(list(self.sizes), self.sizes) / self.elements
+        tables = [of(term) for term in self.terms]
+        counts = total(table for table in tables if table.axes == tables[-1].axes)
+        mean = counts.sum_to(self.sizes).map(lambda rows: rows / math.prod(self.columns.values()))
+        # A column that a component never sees leaves its spread free, but cannot collapse.
+        seen = counts.map(lambda rows: jnp.where(rows > 0.5, rows, jnp.inf))
+        fewest = seen.reduce(jnp.min, self.columns) if set(counts.axes) - set(self.sizes) else mean
+        return jnp.stack([t.full(list(self.sizes), self.sizes).ravel() for t in (mean, fewest)])
 
 
 def _name(axis: Axis) -> str:
@@ -46,25 +54,34 @@ def _name(axis: Axis) -> str:
 
 
 def components_of(description: Description, terms: Sequence[Term]) -> list[Components]:
-    """Left out is a spread that something else holds open: a prior, a bound or another site."""
-    owners = {
-        latent_axis(term.factor.placed.own): term.factor.placed
-        for term in terms
-        if term.site.role == "latent"
-    }
+    """Left out is a spread that a prior or a bound holds open."""
+    latents = (term.factor.placed for term in terms if term.site.role == "latent")
+    owners = {latent_axis(placed.own): placed for placed in latents}
     held = {node.name for p in description.priors for node in p.log_prob.reads}
     held |= {n for n, p in description.parameters.items() if p.domain in ("half_line", "interval")}
     found = []
-    for name in dict.fromkeys(term.site.name for term in terms if term.site.role == "observed"):
-        own = [term for term in terms if term.site.name == name]
-        term, others = own[-1], {n for t in terms if t not in own for n in t.parameters}
+    for own in _by_site(terms):
+        term = own[-1]
         fitted = {node.name for node in graph.variables(term.spread, "param")}
         read = {latent_axis(z) for z in graph.variables(term.spread, "latent")}
         is_chosen = read or graph.variables(term.factor.mask, "latent")
-        if fitted and is_chosen and fitted.isdisjoint(held | others):
-            group = next(g for g in description.groups if term.factor.placed in g.members)
+        if fitted and is_chosen and fitted.isdisjoint(held):
+            sizes = next(g for g in description.groups if term.factor.placed in g.members).sizes
             along = {axis for z in term.latents if z in owners for axis in owners[z].plates}
             inner = (a for a in term.factor.dims if a and a.kind == Kind.PLATE and a not in along)
-            sizes = {axis: group.sizes[axis] for axis in sorted(read)}
-            found.append(Components(own, sizes, math.prod(group.sizes[axis] for axis in inner)))
+            found.append(
+                Components(own, {a: sizes[a] for a in sorted(read)}, {a: sizes[a] for a in inner})
+            )
     return found
+
+
+def _by_site(terms: Sequence[Term]) -> list[list[Term]]:
+    """The observed terms, with the first step of a `scan` beside its later ones.
+
+    The parts of a mixture distribution share its name, and come in the same order at each step.
+    """
+    places, sites = Counter[Any](), defaultdict(list)
+    for term in (term for term in terms if term.site.role == "observed"):
+        places[term.site.name, term.site.step] += 1
+        sites[term.site.name, places[term.site.name, term.site.step]].append(term)
+    return list(sites.values())

@@ -31,7 +31,7 @@ class Health(NamedTuple):
     """Whether the densities are too inexact to show one."""
     collapsed: Any
     rows: Any
-    """The expected number in each component that has a spread of its own."""
+    """The expected number in each component that has a spread of its own: see `Components`."""
 
 
 def health_of(q: Q, unreached: Any, kinked: dict[str, Array]) -> Health:
@@ -59,7 +59,7 @@ def health_of(q: Q, unreached: Any, kinked: dict[str, Array]) -> Health:
 
 
 def component_rows(q: Q) -> Array:
-    return joined((each.rows(q.statistics) for each in q.problem.plan.components), ())
+    return joined((each.rows(q.statistics) for each in q.problem.plan.components), (2,))
 
 
 def collapses(q: Q) -> dict[Term, Table]:

@@ -55,8 +55,8 @@ def _inspect(
 
 
 SADDLE = (
-    "Two components started identical and stayed so, which is a saddle and no maximum. Give them "
-    "different starting values, or leave `num_starts` at its default."
+    "Stalled: two components are identical, which is a saddle and no maximum. Give them different "
+    "starting values, or use more starts or fewer components."
 )
 
 
@@ -119,8 +119,8 @@ def _stall(problem: Problem, point: Point) -> str:
         names = _named(Space.of(problem), point.kinked) or "a parameter"
         return f"The objective has a kink in {names}, as from a Laplace density. Smooth it."
     return (
-        "Its slope is not zero, so it has a jump or a kink here, or is too badly scaled. Smooth "
-        "any `where` or `abs` of a parameter, and centre any covariate that lies far from 0."
+        "Its slope is not zero, so here it has a jump or a kink, overflows, or is badly scaled. "
+        "Smooth any `where` or `abs` of a parameter, and centre any covariate that lies far from 0."
     )
 
 
@@ -154,7 +154,7 @@ def _unsupported(problem: Problem, point: Point) -> str:
         for each in problem.plan.components
         for index in np.ndindex(*each.sizes.values())
     )
-    for (term, place), count, is_unsupported in zip(places, rows, marks, strict=True):
+    for (term, place), count, is_unsupported in zip(places, rows.min(0), marks, strict=True):
         if is_unsupported:
             return (
                 f"{_which(term, place)}: The component has collapsed onto {count:.2g} rows, too "
@@ -166,7 +166,10 @@ def _unsupported(problem: Problem, point: Point) -> str:
 def _collapse(problem: Problem, last: State) -> str:
     space = Space.of(problem)
     if last.point.x.size and (names := _named(space, unbounded(space, last.point))):
-        return _unbounded(names)
+        priors = problem.plan.description.priors
+        if any(repr(prior.name) in names for prior in priors):
+            return _unbounded(names)
+        return f"At the boundary of {names}: {REASONS[Status.COLLAPSED]}"
     if last.status != Status.COLLAPSED:
         return _unsupported(problem, last.point)
     return _failure(problem, last.trial, Status.COLLAPSED)

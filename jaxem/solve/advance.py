@@ -16,6 +16,7 @@ from jaxem.solve.status import RUNNING, Status
 from jaxem.solve.stopping import Distances, Settings
 from jaxem.support.arrays import epsilon, float_type
 from jaxem.support.steering import dot, possibly, select
+from jaxem.support.thresholds import MOST_IDLE
 
 
 class State(NamedTuple):
@@ -27,6 +28,8 @@ class State(NamedTuple):
     memory: Memory
     brackets: Any
     distances: Distances
+    num_idle: Any
+    """The passes since one that gained more than `tol` and rounding error."""
     steps: Any
     passes: Any
     status: Any
@@ -43,6 +46,7 @@ class State(NamedTuple):
             memory=memory,
             brackets=point.x,
             distances=Distances(now=far, before=far, num_lifts=none),
+            num_idle=none,
             steps=none - 1,
             passes=none,
             status=none + RUNNING,
@@ -58,12 +62,15 @@ def advance(space: Space, settings: Settings, state: State, step: Step) -> State
     if space.on_rows:
         brackets = acceleration.brackets(space, state.brackets, state.point, new, is_kept)
         old, new = (acceleration.bracketed(point, brackets) for point in (state.point, new))
-        after = after._replace(point=old, brackets=brackets)
+        has_gained = is_kept & stopping.has_gained(old, new, settings)
+        num_idle = (state.num_idle + 1) * ~has_gained
+        after = after._replace(point=old, brackets=brackets, num_idle=num_idle)
 
     kept = _after_keeping(space, settings, after, new) if possibly(is_kept) else after
     after = select(is_kept, kept, _after_rejecting(space, after)) if possibly(~is_kept) else kept
 
-    is_stuck = ~is_kept & _is_stuck(space, after.move)
+    is_creeping = (after.num_idle > MOST_IDLE) & settings.accelerate & (settings.tol > 0)
+    is_stuck = (~is_kept & _is_stuck(space, after.move)) | is_creeping
     status = stopping.status(
         space, after.point, verdict, after.distances, is_stuck, after.steps, settings
     )

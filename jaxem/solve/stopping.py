@@ -66,6 +66,11 @@ def distance(point: Point, slope: Any) -> Any:
     return gain * ~(gain <= hidden + thresholds.DENSITY_MARGIN * health.density_error)
 
 
+def has_gained(old: Point, new: Point, settings: Settings) -> Any:
+    gain = new.objective - old.objective
+    return (gain > settings.tol) & ~is_rounding(gain, new)
+
+
 def is_rounding(gain: Any, point: Point) -> Any:
     return gain <= point.health.rounding + thresholds.DENSITY_MARGIN**2 * point.health.density_error
 
@@ -108,7 +113,7 @@ def status(
     steps: Any,
     settings: Settings,
 ) -> Any:
-    """The first ending that holds. A run `is_stuck` if even EM's own step fails."""
+    """The first ending that holds. A run `is_stuck` if even EM's own step fails, or only creeps."""
     has_arrived = distances.are_within(settings.tol)
     has_collapsed = verdict.has_collapsed
     if not all(update.closed_form for update in space.updates.values()):

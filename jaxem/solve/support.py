@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxem.algorithm import e_step
@@ -18,14 +19,19 @@ from jaxem.mstep.components import Components
 from jaxem.mstep.coordinates import Params
 from jaxem.mstep.expectation import Q
 from jaxem.mstep.health import component_rows
+from jaxem.mstep.rules import RULES
 from jaxem.passes import queries
+from jaxem.passes.blocks import block_of
 from jaxem.passes.problem import Problem
 from jaxem.program import graph
-from jaxem.support.arrays import float_type, under_transform
+from jaxem.program.layout import latent_axis
+from jaxem.support.arrays import under_transform
 from jaxem.support.compiling import compiled, compiled_if_large
 from jaxem.support.steering import joined, on_host, possibly, sum_by, xp
 from jaxem.support.tables import Table
 from jaxem.support.thresholds import SAME_LABEL, TOLERATED_OPTIMISM
+from jaxem.terms.base import I, J, Rows, Term
+from jaxem.terms.scope import Scope
 
 
 class Shortfall(NamedTuple):
@@ -34,6 +40,15 @@ class Shortfall(NamedTuple):
     is_unsupported: Any
     optimism: Any
     """What its log-likelihood is overstated by, beyond what is tolerated."""
+
+
+class _Needs(NamedTuple):
+    """For each component."""
+
+    parameters: Any
+    by_column: Any
+    fitted_exactly: Any
+    """The number of rows that its parameters can fit exactly."""
 
 
 @dataclass(frozen=True)
@@ -48,60 +63,74 @@ class Support:
 
     @functools.cached_property
     def row_weight(self) -> Any:
-        """What counts as one row. Weights that average less than 1 cannot be frequencies."""
+        """No row counts for less than this, so a count over it is at least the number of rows."""
         if all(part.weight is None for part in self.problem.plan.parts):
             return 1.0
         weights = queries.unit_weights(self.problem)
-        return xp.minimum(1, weights.sum() / (weights > 0).sum(dtype=float_type()))
+        return xp.where(weights > 0, weights, 1).min(initial=1)
 
     def shortfall(self, rows: Any) -> Shortfall:
         """From the expected rows of `Health`."""
         # No component has more parameters than the model, so most fits need not count its own.
         if not rows.shape[-1] or not possibly(rows < self.problem.coordinates.size + 1):
-            return Shortfall(rows < 0, 0 * rows)
-        rows, (own, fitted_exactly) = rows / self.row_weight, self._needs
+            return Shortfall(rows[..., 0, :] < 0, 0 * rows[..., 0, :])
+        (rows, fewest), needs = xp.moveaxis(rows, -2, 0) / self.row_weight, self._needs
         # Responsibilities make counts fractional, so each bound is half a row from a whole one.
-        is_few, spare = (rows > 0) & (rows < own + 0.5), rows - fitted_exactly - 1
-        optimism = own * xp.maximum(rows / xp.maximum(spare, 0.5) - TOLERATED_OPTIMISM, 0)
-        return Shortfall(is_few & (spare < 0.5), xp.where(is_few, optimism, 0))
+        # A centre alone cannot collapse.
+        is_few = (rows > 0) & (rows < needs.parameters + 0.5) & (needs.by_column > 1)
+        spare = rows - needs.fitted_exactly - 1
+        excess = xp.maximum(rows / xp.maximum(spare, 0.5) - TOLERATED_OPTIMISM, 0)
+        has_thin_column = (needs.by_column >= 2) & (fewest > 0) & (fewest < 2.5)
+        is_unsupported = (is_few & (spare < 0.5)) | has_thin_column
+        return Shortfall(is_unsupported, xp.where(is_few, needs.parameters * excess, 0))
 
     @functools.cached_property
-    def _needs(self) -> tuple[Any, Any]:
-        """Each component's own parameters, and the number of rows that they fit exactly."""
-        own, exact = [], []
+    def _needs(self) -> _Needs:
+        found = []
         for place, components in enumerate(self.problem.plan.components):
             term = components.terms[-1]
             size = math.prod(term.site.value.shape[len(term.factor.dims) :])
             count = self._own_parameters(place, components)
-            by_column = count / (size * components.elements)
-            # A centre alone cannot collapse. Covariances need rows beyond their share of values.
-            own.append(count * (by_column > 1) - 0.5 * (by_column <= 1))
-            rows = by_column + xp.clip(by_column - 2, 0, (size - 1) / 2)
-            exact.append(xp.floor(rows + SAME_LABEL()))
-        return joined(own, ()), joined(exact, ())
+            by_column = count / (size * math.prod(components.columns.values()))
+            # Covariances need rows beyond their share of the values.
+            exact = by_column + xp.clip(by_column - 2, 0, (size - 1) / 2)
+            found.append((count, by_column, xp.floor(exact + SAME_LABEL())))
+        return _Needs(*(joined(each, ()) for each in zip(*found, strict=True)))
 
     def _own_parameters(self, place: int, components: Components) -> Any:
+        """For each component, the free values that nothing else reads."""
         term, count = components.terms[-1], components.count
         charts, updates = self.problem.coordinates.charts, self.problem.plan.updates
         own = np.zeros(count)
         # A closed form's entries are picked by the latents, so they need no probing.
         picked = [
-            node
-            for node in term.factor.cells.values()
-            if count == 1 or graph.variables(node, "latent")
+            n for n in term.factor.cells.values() if count == 1 or graph.variables(n, "latent")
         ]
         for name in (node.name for node in graph.variables(picked, "param")):
-            if updates[name].uses:
-                own += math.prod(charts[name].coordinate_shape) / count
+            if uses := updates[name].uses:
+                mine, others = (
+                    {
+                        i
+                        for use in uses
+                        if (use.term in components.terms) == is_mine
+                        for i in use.index.flat
+                    }
+                    for is_mine in (True, False)
+                )
+                events = charts[name].shape[: -RULES[uses[0].quantity].event_ndim or None]
+                each = math.prod(charts[name].coordinate_shape) / math.prod(events)
+                own += len(mine - others - {-1}) * each / count
         names = tuple(name for name in term.parameters if not updates[name].uses)
         if names:
             plain, tagged = on_host(_pulls(self.problem.padded, self.params, place, names))
             for name in names:
                 ratios = xp.nan_to_num(xp.ravel(tagged[name] / plain[name]))
                 owners = xp.clip(xp.rint(ratios), 1, count)
-                free = xp.ravel(charts[name].freedom()) * (abs(ratios - owners) < SAME_LABEL())
-                own = own + sum_by(owners.astype(int) - 1, free, count)
-        return own
+                is_own = abs(ratios - owners) < SAME_LABEL()
+                own = own + sum_by(
+                    owners.astype(int) - 1, xp.ravel(charts[name].freedom()) * is_own, count
+                )
+        return xp.round(own, 3)
 
 
 def is_supported(problem: Problem, params: Params) -> Any:
@@ -118,15 +147,38 @@ def _rows(problem: Problem, params: Params) -> Any:
 
 @compiled_if_large(2, 3)
 def _pulls(problem: Problem, params: Params, place: int, names: tuple[str, ...]) -> Any:
-    """The gradient of a random sum of a site's cells, and of that sum with each component's part
-    multiplied by its number. Their ratio is that number for an entry that only it reads."""
+    """The gradient of a random sum of what the sites read, and of that sum with each component's
+    part multiplied by its number. Their ratio is that number for an entry that only it reads."""
     components, random = problem.plan.components[place], np.random.default_rng(0)
-    term, sizes = components.terms[-1], components.sizes
-    grid = np.arange(1, components.count + 1).reshape(list(sizes.values()))
-    numbers = Table.of(grid, list(sizes)).on(term.axes)
-    cells, pull = jax.vjp(
-        lambda own: term.cells(problem.scope(params | own)), {name: params[name] for name in names}
-    )
-    plain = {name: random.uniform(1, 2, c.shape).astype(c.dtype) for name, c in cells.items()}
-    tagged = {name: (c.T * numbers.T).T.astype(c.dtype) for name, c in plain.items()}
-    return pull(plain)[0], pull(tagged)[0]
+    grid = np.arange(1, components.count + 1).reshape(list(components.sizes.values()))
+    readers = [
+        (index, term)
+        for index, part in enumerate(problem.plan.parts)
+        for term in part.terms
+        if not set(names).isdisjoint(term.parameters) and term not in components.terms[:-1]
+    ]
+
+    def sums(own: Params) -> tuple[Any, Any]:
+        plain = tagged = jnp.zeros(())
+        for index, term in readers:
+            is_site = term is components.terms[-1]
+            tags = Table.of(grid, list(components.sizes)) if is_site else Table.of(np.pi)
+            for table in _read_by(term, block_of(problem, index, params | own).scope):
+                terms = table.map(lambda v: v * random.uniform(1, 2, v.shape).astype(v.dtype))
+                plain, tagged = plain + terms.values.sum(), tagged + (terms * tags).values.sum()
+        return plain, tagged
+
+    return jax.jacrev(sums)({name: params[name] for name in names})
+
+
+def _read_by(term: Term, scope: Scope) -> list[Table]:
+    """A term's cells; and where the latents pick from those only in each row, what they pick."""
+    cells, row = term.cells(scope), term.factor.row
+    tables = {name: Table.of(c, (*term.axes, I, J)[: c.ndim]) for name, c in cells.items()}
+    if (
+        row
+        and "local" in cells
+        and set(map(latent_axis, graph.variables(row, "latent"))) - set(term.axes)
+    ):
+        tables["local"] = Rows(term, scope).table(row, cells["local"]).map(jnp.nan_to_num)
+    return list(tables.values())

@@ -39,6 +39,7 @@ GROWTH_ROUNDING = Epsilons(power=0.3)  # and more than rounding could
 LIFT_FACTOR, LEAST_LIFT = 3, 1e-4  # it is then moved by this multiple of itself, or this much
 MAX_LIFTS = 12  # more than it takes to lift a probability from the least lift to 1
 LEAVING_MOVE = 0.1  # a logarithm that rises by this much a step is still leaving its edge
+MOST_IDLE = 100  # Newton steps on the rows that gain nothing for so many passes have stalled
 UNREACHED_GAIN, UNREACHED_MARGIN = 1e-6, 1e3  # a gain that Newton missed matters above these
 LOST_DIGITS = Epsilons(power=0.4)  # a density's error per observation that voids convergence
 LOST_SHARE = 1e-4  # so does an error of this share of the objective, which is its fifth digit

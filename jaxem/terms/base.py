@@ -109,12 +109,12 @@ class Term:
 
     @property
     def spread(self) -> Any:
-        """The cells that can narrow its density, if it is continuous."""
+        """The nodes that can narrow its density, if it is continuous."""
         return None
 
-    def counts(self, statistics: Statistics) -> Array:
-        """The expected number of observations in each cell, if it has a `spread`."""
-        return statistics["rows"]
+    def counts(self, statistics: Statistics) -> Table:
+        """The expected number of observations, if it has a `spread`."""
+        raise NotImplementedError
 
 
 class Rows:

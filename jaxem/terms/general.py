@@ -57,6 +57,9 @@ class General(Term):
                     name: rows.collect(responsibility, rows.summed(mark))
                     for name, mark in marks.items()
                 }
+                # Its cells need not tell the values of its latents apart.
+                counts = contract(responsibility, rows.summed(marks["rows"]), self.latents)
+                statistics["counts"] = counts.full(self.latents, rows.scope.sizes)
             return statistics
 
         return rows.summed(elements), collect
@@ -81,7 +84,11 @@ class General(Term):
 
     @property
     def spread(self) -> Any:
-        return self.factor.cells if self._can_collapse and self.factor.x else None
+        is_observed = self._can_collapse and self.factor.x
+        return (self.factor.cells, self.factor.row) if is_observed else None
+
+    def counts(self, statistics: Statistics) -> Table:
+        return Table.of(statistics["counts"], self.latents)
 
 
 def _spikes(x: Table, log_density: Table) -> Table:

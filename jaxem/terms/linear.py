@@ -80,5 +80,5 @@ class Linear(Term):
     def spread(self) -> Any:
         return self.factor.cells if self.site.continuous else None
 
-    def counts(self, statistics: Statistics) -> Array:
-        return statistics["sums"][..., self.family.rows_statistic]
+    def counts(self, statistics: Statistics) -> Table:
+        return Table.of(statistics["sums"][..., self.family.rows_statistic], self.axes)

@@ -231,8 +231,8 @@ class Normal(Linear):
         flat = ~(blur < 1) & ~(statistics["rows"] <= 0)
         return Table.of(flat & defined, self.axes)
 
-    def counts(self, statistics: Statistics) -> Array:
-        return statistics["rows"]
+    def counts(self, statistics: Statistics) -> Table:
+        return Table.of(statistics["rows"], self.axes)
 
 
 def _shifted(second: Array, first: Array, rows: Array, shift: Array) -> Array:
