@@ -15,6 +15,7 @@ from benchmarks.workloads import KEY, gaussian_mixture
 from cases import CASES
 
 STARTS = 32
+"""For the peers. jaxem's default search makes at least as many runs, of starts and moves."""
 """What jaxem uses by default on these data, and so what the peers are given."""
 COVARIANCES = {"full": "full", "tied": "tied", "diagonal": "diag", "spherical": "spherical"}
 SWEEP = list(product(range(1, 10), COVARIANCES))

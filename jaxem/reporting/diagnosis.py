@@ -34,7 +34,7 @@ REASONS = {
     Status.COLLAPSED: "A component collapsed onto too few distinct values, where the likelihood "
     "has no maximum. Use fewer components, a shared spread or a prior on it.",
     Status.NOT_FINITE: "The objective or its slope is not finite. Check that the parameters' "
-    "constraints keep every distribution's arguments valid.",
+    "constraints keep every distribution's arguments valid, and that no density overflows.",
     Status.STALLED: "Stalled: no step improves the objective, but this may fall short of the "
     "maximum.",
 }

@@ -1,6 +1,7 @@
 """Rounds of starts, and of moves from the best so far, until more effort is unlikely to gain."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxem.mstep.coordinates import Params
-from jaxem.passes.memberships import most_values
+from jaxem.passes.memberships import most_values, views_of
 from jaxem.passes.problem import Problem
 from jaxem.solve.climb import Run, begin
 from jaxem.solve.findings import Findings
@@ -30,7 +31,10 @@ def default_lanes(problem: Problem) -> int:
 
 def default_patience(problem: Problem) -> int:
     affordable = thresholds.SEARCH_WORK // problem.work
-    return int(np.clip(affordable, thresholds.LEAST_PATIENCE, thresholds.MOST_PATIENCE))
+    views = (view for part in problem.plan.parts for view in views_of(part))
+    swaps = sum(math.prod(view.shape) ** 2 for view in views if len(view.members) > 1)
+    most = min(thresholds.USUAL_PATIENCE + swaps, thresholds.MOST_PATIENCE)
+    return int(np.clip(affordable, thresholds.LEAST_PATIENCE, most))
 
 
 def chance_gain(problem: Problem) -> float:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxem.families.base import log_zero
 from jaxem.passes import queries
 from jaxem.passes.batches import Batches
 from jaxem.passes.memberships import most_values
 from jaxem.passes.problem import Problem, bind
-from jaxem.support.arrays import float_type
-from jaxem.support.steering import on_host, possibly, uniform, xp
+from jaxem.support.arrays import float_type, under_transform
+from jaxem.support.steering import dot, on_host, possibly, uniform, xp
 from jaxem.support.tables import Axis, Kind, Table
 from jaxem.support.thresholds import (
     BATCH_ENTRIES,
@@ -57,33 +58,37 @@ def _cuts(problem: Problem) -> dict[Axis, tuple[int, int, int]]:
 
 def _remoteness(problem: Problem, axis: Axis, weights: Any) -> Any:
     """How far each row's data and covariates lie from the centre, in squared standard units."""
-    size = len(weights)
+    size, order = len(weights), "K" if under_transform() else "C"
     total, shares = np.zeros(size, float_type()), weights / weights.sum()
     for node, array in zip(problem.plan.inputs, problem.data, strict=True):
         along = dict(node.settings["along"]) if node.op == "row" else {}
         if axis in along:
-            values = xp.moveaxis(on_host(array), along[axis], 0).reshape(size, -1)
-            total = total + _squared_distances(values.astype(float_type(), copy=False), shares)
+            values = xp.moveaxis(on_host(array), along[axis], -1).reshape(-1, size)
+            for first in range(0, len(values), at_once := max(1, 2**24 // size)):
+                some = xp.array(values[first : first + at_once], float_type(), order=order)
+                total += _squared_distances(some, shares)
     return total
 
 
 def _squared_distances(values: Any, shares: Any) -> Any:
-    centre = xp.einsum("n,nd->d", shares, values)
+    """Of the columns of `values`, which is a copy. A gap counts as the centre."""
+    centre = dot(values, shares)
     if possibly(~xp.isfinite(centre)):
         is_seen = xp.isfinite(values)
-        centre = xp.einsum("n,nd->d", shares, xp.where(is_seen, values, 0))
-        centre = xp.nan_to_num(centre / xp.einsum("n,nd->d", shares, is_seen))
-        values = xp.where(is_seen, values, centre)
-    squares = (values - centre) ** 2
-    variances = xp.einsum("n,nd->d", shares, squares)
-    return xp.einsum("nd,d->n", squares, xp.where(variances > 0, 1 / variances, 0))
+        centre = xp.nan_to_num(dot(xp.where(is_seen, values, 0), shares) / dot(is_seen, shares))
+        values = xp.where(is_seen, values, centre[:, None])
+    values -= centre[:, None]
+    values *= values
+    variances = dot(values, shares)[:, None]
+    values *= xp.where(variances > 0, 1 / variances, 0)
+    return values.sum(0)
 
 
 def _by_importance(problem: Problem, axis: Axis, weights: Any, draws: Any) -> tuple[Any, Any]:
     """Rows, half by weight and half by remoteness too; and how many rows each stands for."""
-    remoteness = _remoteness(problem, axis, weights)
-    mean = (weights * remoteness).sum() / weights.sum()
-    chances = xp.where(weights > 0, weights * (1 + xp.nan_to_num(remoteness / mean)), 0)
+    remoteness = xp.fmin(_remoteness(problem, axis, weights), -log_zero())
+    mean = dot(weights, remoteness) / weights.sum()
+    chances = weights * (remoteness + xp.where(mean > 0, mean, 1))
     mass, count = chances.cumsum(), len(draws)
     index = xp.searchsorted(mass, (xp.arange(count) + draws) * (mass[-1] / count))
     chosen = xp.take(chances, index, mode="clip")

@@ -24,8 +24,10 @@ from jaxem.support.steering import branch, take
 from jaxem.support.thresholds import (
     FEWEST_LANES,
     FINISH_STEPS,
+    MOST_LANES,
     MOST_PATIENCE,
     MOST_START_ROUNDS,
+    SAMPLE_LANES,
     SAMPLE_NOISE,
     SECOND_PATIENCE,
 )
@@ -50,8 +52,11 @@ class Contest:
     def winner(self, held: Sample, given: Params, num_starts: int | None) -> Winner:
         """`held` is the data in memory: the problem itself, unless that stands for batches."""
         sample = subsample(held, self.key)
-        lanes = num_starts or default_lanes(sample.problem)
-        rounds = np.clip(default_patience(sample.problem) // (2 * lanes), 1, MOST_START_ROUNDS)
+        most = MOST_LANES if sample.problem is self.problem else SAMPLE_LANES
+        lanes = num_starts or min(default_lanes(sample.problem), most)
+        rounds = np.clip(
+            (default_patience(sample.problem) + lanes) // (2 * lanes), 1, MOST_START_ROUNDS
+        )
         search = self._search(sample, lanes, MOST_PATIENCE)
         found = search.run(given, num_starts or lanes * int(rounds))
         first = self._on_all_data(search, found)

@@ -48,11 +48,13 @@ BOUNDED_SLOPE = 100  # unless each observation's slope, up to this size, account
 
 # The search
 MOST_LANES, FEWEST_LANES = 16, 4  # starts or moves to a round; the fewest still try each kind
+SAMPLE_LANES = 12  # the most on a subsample, whose close calls get a second search
 ROUND_WORK = 8e7  # numbers in one pass of all lanes, about a twelfth of a second
 MOST_START_ROUNDS = 4  # by default; moves are the better use of any further rounds
 AGREEMENT, AGREEING_SHARE = 4, 0.25  # if these reach the best, one idle round ends the search
-LEAST_PATIENCE, MOST_PATIENCE = 12, 128  # otherwise, so many starts and moves without gain do,
+LEAST_PATIENCE, USUAL_PATIENCE = 12, 80  # otherwise, so many starts and moves without gain do,
 SEARCH_WORK = 2e8  # as many as compute this many numbers in one pass of each
+MOST_PATIENCE = 256  # more than usual, to try each swap between latents
 SECOND_PATIENCE = 32  # the most on each side, where a subsample hands a close call to all the data
 MOST_MOVES = 1024  # a bound on the time, whatever they gain
 LEAST_GAIN = 0.01  # a smaller one is creeping along a ridge, and no other optimum
