@@ -150,6 +150,19 @@ def test_light_rows_still_count_as_rows():
     np.testing.assert_allclose(np.sort(fit.params["mean"]), [0, 8], atol=1e-3)
 
 
+def test_heavy_rows_are_no_more_support_than_light_ones():
+    x, start = with_stray_rows(5)
+    weights = np.r_[np.ones(60), np.full(5, 30)]
+    with pytest.warns(jaxem.ConvergenceWarning, match="onto 5 rows"):
+        fitted_from(start, models.gaussian_mixture, x, 2, row_weights=weights)
+
+
+def test_a_small_component_of_binned_data_is_supported_by_all_its_bins():
+    centres = np.arange(-4, 6.1, 0.75)
+    counts = np.rint(9000 * stats.norm.pdf(centres) + 500 * stats.norm.pdf(centres, 1, 1.6))
+    assert run(models.gaussian_mixture, centres, 2, row_weights=counts).converged
+
+
 def test_a_degenerate_maximum_is_set_aside_and_said_to_be():
     x = np.r_[q(100) - 3, q(100) + 3]
     start = {"mean": [0.0, 7.0], "sd": [3.0, 1e-3]}

@@ -29,8 +29,21 @@ class Components:
     def count(self) -> int:
         return math.prod(self.sizes.values())
 
-    def rows(self, statistics: Mapping[Term, Statistics]) -> Array:
-        """The expected number in each: over all its columns, and in the column that has fewest."""
+    def weighing(self, responsibility: Table, weight: Table, frequency: Table) -> Array:
+        """Two sums that tell how many rows a component rests on, however heavy they are.
+
+        They give Kish's effective size, on the frequencies' roots so that uneven ones cost little.
+        """
+        first = responsibility * frequency.map(lambda w: jnp.where(w > 0, w, 1) ** -0.5)
+        second = responsibility.map(jnp.square) * weight.map(lambda w: 1 / jnp.where(w > 0, w, 1))
+        return jnp.stack([self._flat(table.sum_to(self.sizes)) for table in (first, second)])
+
+    def _flat(self, table: Table) -> Array:
+        return table.full(list(self.sizes), self.sizes).ravel()
+
+    def rows(self, statistics: Mapping[Term, Statistics], weighing: Array | None) -> Array:
+        """The expected number in each: over all its columns, in the column that has fewest, and
+        without regard to their weight."""
         names = {_name(axis): axis for axis in self.sizes}
 
         def of(term: Term) -> Table:
@@ -45,7 +58,10 @@ class Components:
         # A column that a component never sees leaves its spread free, but cannot collapse.
         seen = counts.map(lambda rows: jnp.where(rows > 0.5, rows, jnp.inf))
         fewest = seen.reduce(jnp.min, self.columns) if set(counts.axes) - set(self.sizes) else mean
-        return jnp.stack([t.full(list(self.sizes), self.sizes).ravel() for t in (mean, fewest)])
+        distinct = jnp.full(self.count, jnp.inf)
+        if weighing is not None:
+            distinct = jnp.where(weighing[1] > 0, weighing[0] ** 2 / weighing[1], distinct)
+        return jnp.stack([self._flat(mean), self._flat(fewest), distinct])
 
 
 def _name(axis: Axis) -> str:

@@ -28,6 +28,8 @@ class Expectations(NamedTuple):
     """The log-likelihood; under seeds, the expected log joint."""
     statistics: list[Statistics]
     """For each term."""
+    weighings: Any = ()
+    """For each of the plan's components: see `Components.weighing`."""
     memberships: Any = None
     """For the search alone: see `passes/memberships.py`."""
 

@@ -59,7 +59,8 @@ def health_of(q: Q, unreached: Any, kinked: dict[str, Array]) -> Health:
 
 
 def component_rows(q: Q) -> Array:
-    return joined((each.rows(q.statistics) for each in q.problem.plan.components), (2,))
+    pairs = zip(q.problem.plan.components, q.expectations.weighings, strict=True)
+    return joined((each.rows(q.statistics, weighing) for each, weighing in pairs), (3,))
 
 
 def collapses(q: Q) -> dict[Term, Table]:

@@ -56,6 +56,8 @@ class Block:
     plates: Plates
     weight: Table
     """How much each unit counts."""
+    frequency: Table
+    """The part of that which the model gives it."""
     seeds: dict[Axis, Seed]
     position: Any
     coefficients: list[Cells] = field(default_factory=list)
@@ -86,11 +88,11 @@ def block_of(
         )
         for link in part.group.links
     ]
-    weight = scope.table(part.weight, top_member(part.group).dims) if part.weight else Table.of(1.0)
-    weight = (weight * (problem.counts[index] or Table.of(1.0))).spread(part.group.units, sizes)
+    own = scope.table(part.weight, top_member(part.group).dims) if part.weight else Table.of(1.0)
+    weight = (own * (problem.counts[index] or Table.of(1.0))).spread(part.group.units, sizes)
     for rows in problem.filled.keys() & sizes.keys():
         weight *= Table(jnp.arange(sizes[rows]) < problem.filled[rows], (rows,))
-    return Block(part, index, scope, Plates(sizes, links), weight, seeds or {}, position)
+    return Block(part, index, scope, Plates(sizes, links), weight, own, seeds or {}, position)
 
 
 def fold(

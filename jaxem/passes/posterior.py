@@ -158,6 +158,17 @@ def over_blocks(
     return lax.cond(anywhere(~trusted), lambda: run(False)[0], lambda: found)
 
 
+def _weighings(problem: Problem, posterior: Posterior) -> list[Array | None]:
+    """For the components of the block's part; None where all its rows weigh the same."""
+    block, found = posterior.block, []
+    for each in problem.plan.components:
+        if each.terms[-1] in block.part.terms:
+            shares = posterior.responsibilities[block.part.terms.index(each.terms[-1])]
+            weights = (block.plates.down(t, shares.axes) for t in (block.weight, block.frequency))
+            found.append(each.weighing(shares, *weights) if block.frequency.axes else None)
+    return found
+
+
 def sum_over_blocks(
     problem: Problem,
     params: Params,
@@ -169,7 +180,7 @@ def sum_over_blocks(
     def on_block(block: Block) -> tuple[Expectations, Any, Posterior]:
         expectations, posterior = function(block)
         read = memberships(posterior, block.first_label == READ) if block.seeds else []
-        return expectations, read, posterior
+        return expectations._replace(weighings=_weighings(problem, posterior)), read, posterior
 
     indices = range(len(problem.plan.parts))
     passes = [over_blocks(problem, i, params, on_block, seeds) for i in indices]
@@ -177,4 +188,5 @@ def sum_over_blocks(
     log_likelihood, objective = jax.tree.map(lambda *each: sum(each), *(part[:2] for part in parts))
     statistics = [each for part in parts for each in part.statistics]
     tables = [table for own in read for table in own] if seeds else None
-    return Expectations(log_likelihood, objective, statistics, tables)
+    weighings = [each for part in parts for each in part.weighings]
+    return Expectations(log_likelihood, objective, statistics, weighings, tables)

@@ -80,7 +80,7 @@ def before_start(space: Space, params: Params, batch: tuple[int, ...]) -> Point:
     """A point that any other improves on."""
     vector = np.zeros((*batch, space.coordinates.size), float_type())
     zero, no = vector.sum(-1), vector.any(-1)
-    rows = np.zeros((*batch, 2, space.num_components), float_type())
+    rows = np.zeros((*batch, 3, space.num_components), float_type())
     params = jax.tree.map(lambda value: value[()], params)
     return Point(
         params=params,

@@ -105,7 +105,7 @@ def _solution(run: Run, room: int, support: Support) -> Solution:
     has_rested = (state.status == Status.CONVERGED) | (state.status == Status.STALLED)
     is_unsupported = support.shortfall(point.health.rows).is_unsupported.any()
     status = select(has_rested & is_unsupported, np.int32(Status.COLLAPSED), state.status)
-    is_sound = status <= Status.OUT_OF_STEPS
+    is_sound = xp.asarray(status <= Status.OUT_OF_STEPS)
     return Solution(
         params=point.params,
         log_likelihood=point.log_likelihood,

@@ -74,7 +74,8 @@ class Support:
         # No component has more parameters than the model, so most fits need not count its own.
         if not rows.shape[-1] or not possibly(rows < self.problem.coordinates.size + 1):
             return Shortfall(rows[..., 0, :] < 0, 0 * rows[..., 0, :])
-        (rows, fewest), needs = xp.moveaxis(rows, -2, 0) / self.row_weight, self._needs
+        (rows, fewest, distinct), needs = xp.moveaxis(rows, -2, 0), self._needs
+        rows, fewest = xp.minimum(rows / self.row_weight, distinct), fewest / self.row_weight
         # Responsibilities make counts fractional, so each bound is half a row from a whole one.
         # A centre alone cannot collapse.
         is_few = (rows > 0) & (rows < needs.parameters + 0.5) & (needs.by_column > 1)

@@ -103,5 +103,5 @@ class Contest:
 
 def _is_open(found: Findings, noise: float) -> Any:
     """Whether a subsample leaves the choice of optimum open: by a close rival, or too few rows."""
-    has_few_rows = (found.best.state.point.health.rows[0] < noise).any()
+    has_few_rows = (found.best.state.point.health.rows < noise).any()
     return found.has_rival(noise) | (found.standing.grade != SOUND) | has_few_rows
