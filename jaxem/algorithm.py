@@ -67,7 +67,8 @@ def m_step(problem: Problem, params: Params, expectations: Expectations) -> Step
     # Means come first, so that each spread is measured from its new mean.
     for name in groups.means:
         new[name], sums[name] = closed_form(q, new, name)
-    new |= newton.step(q, new, groups.least_squares, is_quadratic=True).params
+    least_squares = newton.step(q, new, groups.least_squares, is_quadratic=True)
+    new |= least_squares.params
     # Probabilities, rates and spreads: each is a ratio of two expected sums.
     for name in groups.ratios:
         new[name], sums[name] = closed_form(q, new, name)
@@ -84,5 +85,5 @@ def m_step(problem: Problem, params: Params, expectations: Expectations) -> Step
         objective=q.objective,
         slopes=sums | q.gradient(groups.numerical, on_rows.running_off),
         kinked=on_rows.kinked,
-        health=health_of(q, on_statistics.unreached, on_rows.kinked),
+        health=health_of(q, least_squares, on_statistics, on_rows),
     )

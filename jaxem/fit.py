@@ -17,7 +17,7 @@ from jaxem.reporting.impossible import require_possible
 from jaxem.reporting.infinite import infinite_estimates
 from jaxem.reporting.summary import summary
 from jaxem.solve import information
-from jaxem.solve.counting import count_parameters
+from jaxem.solve.counting import count_parameters, require_known
 from jaxem.solve.findings import Starts
 from jaxem.solve.solution import Solution, solve_reweighted, standing
 from jaxem.solve.starts import as_declared, given_values
@@ -264,12 +264,25 @@ class Fit:
     @property
     def num_params(self) -> Any:
         """The number of free values, less what is fixed, tied or redundant."""
+        count = self._count
+        if is_traced(count):
+            return count
+        return require_known(int(count), self._plan().groups.numerical)
+
+    @property
+    def _count(self) -> Any:
+        """Negative if it cannot be known."""
         if self._call.num_params is not None:
             return self._call.num_params
-        count = self._ask(
+        return self._ask(
             lambda problem, own: count_parameters(problem, own, self._call.bound().declared)
         )
-        return count if is_traced(count) else int(count)
+
+    def _criterion(self, penalty: Any) -> Any:
+        count = self.num_params
+        if is_traced(count):
+            count = xp.where(count < 0, np.nan, count)
+        return penalty * count - 2 * self.log_likelihood
 
     @property
     def sample_size(self) -> Any:
@@ -278,14 +291,13 @@ class Fit:
 
     @property
     def aic(self) -> Any:
-        return 2 * self.num_params - 2 * self.log_likelihood
+        return self._criterion(2)
 
     @property
     def bic(self) -> Any:
         size = self.sample_size
         module = size.__array_namespace__()
-        penalty = self.num_params * module.log(module.where(size > 0, size, np.nan))
-        return penalty - 2 * self.log_likelihood
+        return self._criterion(module.log(module.where(size > 0, size, np.nan)))
 
     @property
     def icl(self) -> Any:

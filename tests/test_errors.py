@@ -296,3 +296,41 @@ def test_three_labels_in_separate_parameters_are_put_back():
     fit = jaxem.EM(model).at(jax.tree.map(lambda x: x.mean(0), draws([0, 1, 2])), TWO)
     fit = replace(fit, params=dict(sorted(fit.params.items())))  # as from a pytree
     np.testing.assert_equal(resampling._relabelled(fit, draws([2, 0, 1])), draws([0, 1, 2]))
+
+
+@pytest.mark.parametrize("jump", [0.0, 1.0])
+def test_a_change_point_has_errors_only_if_the_mean_is_continuous(jump):
+    def model(t, y):
+        start, slope = param("start", 0.5), param("slope", 3.0)
+        with plate("rows", len(y)):
+            mean = jnp.where(t > start, jump + slope * (t - start), 0)
+            sample("y", dist.Normal(mean, 0.5), obs=y)
+
+    t = np.linspace(0, 1, 200)
+    after = t > 0.5
+    line = np.c_[np.ones(100), t[after]]
+    noise = np.random.default_rng(0).normal(0, 0.5, 200)
+    noise[after] -= line @ np.linalg.lstsq(line, noise[after])[0]  # so that the truth is a maximum
+    y = after * (jump + 3 * (t - 0.5)) + noise
+    fit = jaxem.EM(model, num_starts=1).run(KEY, t, y)
+    errors = fit.standard_errors()
+    if jump:
+        assert np.isnan(errors["start"])
+    else:
+        expected = 0.5 * np.linalg.inv(line.T @ line)[1, 1] ** 0.5
+        assert errors["slope"] == pytest.approx(expected, rel=0.05)
+
+
+def test_only_what_is_identified_has_a_derivative():
+    def model(y):
+        a, b = param("a", 1.0), param("b", 2.0)
+        with plate("rows", len(y)):
+            sample("y", dist.Normal(a * b), obs=y)
+
+    def estimates(shift):
+        params = jaxem.EM(model, num_starts=1).run(KEY, shift + np.linspace(2, 4, 30)).params
+        return jnp.stack([params["a"], params["a"] * params["b"]])
+
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(jax.jacrev(estimates)(0.0), [np.nan, 1], rtol=1e-6)
+        assert np.isnan(jax.jacfwd(estimates)(0.0)[0])

@@ -1,5 +1,8 @@
 """A status holds, and its message gives the remedy that fits the cause."""
 
+import warnings
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -78,3 +81,55 @@ def test_a_coefficient_on_a_plateau_is_brought_back():
         for start in (near, far)
     )
     assert fit.objective == pytest.approx(best.objective, abs=1e-6)
+
+
+def polynomial(design, y):
+    coef = numpyro.param("coef", jnp.zeros(design.shape[1]))
+    with numpyro.plate("rows", len(y)):
+        numpyro.sample("y", dist.Normal(design @ coef, 1.0), obs=y)
+
+
+@pytest.mark.parametrize(("degree", "dtype"), [(2, np.float32), (4, np.float64)])
+def test_powers_of_a_year_beyond_the_precision_are_refused(degree, dtype, capsys):
+    year = np.repeat(np.arange(2018.0, 2023), 20)
+    y = np.repeat([0, 2, -1, 1.5, 0], 20) + np.tile(q(20), 5)
+    em = jaxem.EM(polynomial, dtype=dtype)
+    with pytest.warns(jaxem.ConvergenceWarning, match="Centre them"):
+        fit = em.run(KEY, np.vander(year, degree + 1), y)
+    with pytest.raises(jaxem.ModelError, match="Centre them"):
+        _ = fit.bic
+    fit.print_summary()
+    assert "cannot be counted" in capsys.readouterr().out
+    # Columns that are exactly dependent hide nothing.
+    centred = np.vander(year - 2020, degree + 1)
+    fit = em.run(KEY, np.c_[centred, centred.sum(1) / 3], y)
+    assert fit.converged
+    assert fit.num_params == degree + 1
+
+
+def spiked(x, constraint, row_weights=1.0):
+    weights = numpyro.param("weights", jnp.array([0.9, 0.1]), constraint=constraints.simplex)
+    mean = numpyro.param("mean", jnp.array([0.0, 9.0]))
+    sd = numpyro.param("sd", jnp.ones(2), constraint=constraint)
+    with numpyro.plate("rows", len(x)), numpyro.handlers.scale(scale=row_weights):
+        z = numpyro.sample("z", dist.Categorical(weights))
+        numpyro.sample("x", dist.Normal(mean[z], sd[z]), obs=x)
+
+
+def test_repeated_rows_support_a_component_as_their_weights_do():
+    for far, status in ([9, 9.2], Status.COLLAPSED), ([9, 9.1, 9.2], Status.CONVERGED):
+        x, counts = np.r_[q(50), far], np.r_[[1] * 50, [4] * len(far)]
+        for data, weights in (x, counts), (np.repeat(x, counts), 1.0):
+
+            def fit(data, weights):
+                return jaxem.EM(spiked, num_starts=1).run(KEY, data, constraints.positive, weights)
+
+            with warnings.catch_warnings(action="ignore"):
+                assert fit(data, weights).status == status
+        assert jax.jit(fit)(data, weights).status == status
+
+
+def test_only_a_bound_above_zero_holds_a_spread_open():
+    x = np.r_[q(50), 9, 9.2]
+    assert ended("2 rows", spiked, x, constraints.interval(0, 5), num_starts=1) == Status.COLLAPSED
+    assert jaxem.EM(spiked, num_starts=1).run(KEY, x, constraints.interval(0.01, 5)).converged

@@ -48,6 +48,11 @@ class Chart:
         """Which coordinates are the logarithm of a distance from an edge."""
         return False
 
+    @property
+    def reaches_zero(self) -> Any:
+        """Whether 0 is an edge, as it is of a spread."""
+        return False
+
     def locate(self, value: Array) -> Array:
         return value
 
@@ -142,6 +147,11 @@ class Interval(Chart):
     def _ends(self) -> Any:
         return self.detail or (0, 1)
 
+    @property
+    def reaches_zero(self) -> Any:
+        low, high = self._ends
+        return xp.any(abs(low) <= _margin(high))
+
     def locate(self, value: Array) -> Array:
         low, high = self._ends
         below, above = xp.maximum(value - low, 0), xp.maximum(high - value, 0)
@@ -172,6 +182,8 @@ class Interval(Chart):
 
 
 class Positive(Chart):
+    reaches_zero: Any = True
+
     @property
     def logarithms(self) -> Any:
         return True
@@ -208,6 +220,10 @@ class HalfLine(Positive):
     @property
     def _least(self) -> Array:
         return _margin(self.detail[0])
+
+    @property
+    def reaches_zero(self) -> Any:
+        return xp.any(self.detail[0] == 0)
 
     def locate(self, value: Array) -> Array:
         return xp.log(xp.maximum(self._gap(value) - self._least, self._least))
@@ -262,6 +278,8 @@ class Ordered(Chart):
 
 
 class PositiveOrdered(Ordered):
+    reaches_zero = True
+
     @property
     def logarithms(self) -> Any:
         return np.ones(self.shape[-1], bool)
@@ -314,6 +332,8 @@ def triangle(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 class Cholesky(Chart):
     """The lower triangle, with the logarithm of its diagonal."""
+
+    reaches_zero = True
 
     @property
     def coordinate_shape(self) -> tuple[int, ...]:

@@ -14,6 +14,8 @@ from jaxem.program.layout import latent_axis
 from jaxem.support.tables import Axis, Kind, Table, total
 from jaxem.terms.base import Statistics, Term
 
+_BOUNDED = "half_line", "interval"
+
 
 @dataclass(frozen=True)
 class Components:
@@ -24,6 +26,10 @@ class Components:
     sizes: dict[Axis, int]
     columns: dict[Axis, int]
     """The axes along which the site's elements share one value of the latents."""
+    free: list[str]
+    """The parameters of the spread that have no prior."""
+    is_held: bool
+    """Whether some have a prior or bounds, which hold it open unless another can reach 0."""
 
     @property
     def count(self) -> int:
@@ -70,23 +76,24 @@ def _name(axis: Axis) -> str:
 
 
 def components_of(description: Description, terms: Sequence[Term]) -> list[Components]:
-    """Left out is a spread that a prior or a bound holds open."""
+    """Left out is a spread whose parameters all have priors."""
     latents = (term.factor.placed for term in terms if term.site.role == "latent")
     owners = {latent_axis(placed.own): placed for placed in latents}
-    held = {node.name for p in description.priors for node in p.log_prob.reads}
-    held |= {n for n, p in description.parameters.items() if p.domain in ("half_line", "interval")}
+    with_prior = {node.name for p in description.priors for node in p.log_prob.reads}
+    bounded = {n for n, p in description.parameters.items() if p.domain in _BOUNDED}
     found = []
     for own in _by_site(terms):
         term = own[-1]
         fitted = {node.name for node in graph.variables(term.spread, "param")}
         read = {latent_axis(z) for z in graph.variables(term.spread, "latent")}
         is_chosen = read or graph.variables(term.factor.mask, "latent")
-        if fitted and is_chosen and fitted.isdisjoint(held):
+        if is_chosen and (free := sorted(fitted - with_prior)):
             sizes = next(g for g in description.groups if term.factor.placed in g.members).sizes
             along = {axis for z in term.latents if z in owners for axis in owners[z].plates}
             inner = (a for a in term.factor.dims if a and a.kind == Kind.PLATE and a not in along)
+            values, columns = ({a: sizes[a] for a in axes} for axes in (sorted(read), inner))
             found.append(
-                Components(own, {a: sizes[a] for a in sorted(read)}, {a: sizes[a] for a in inner})
+                Components(own, values, columns, free, bool(fitted & (with_prior | bounded)))
             )
     return found
 

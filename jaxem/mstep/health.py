@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
 
 from jaxem.families.base import is_log_zero
 from jaxem.mstep.expectation import Q
+from jaxem.mstep.newton import Maximum, Stepped
 from jaxem.program.covariates import has_covariates
 from jaxem.support.arrays import epsilon
 from jaxem.support.steering import joined
@@ -29,21 +31,22 @@ class Health(NamedTuple):
     """Whether a kink or an edge may hide a gain, so that a small step shows no optimum."""
     lost_digits: Any
     """Whether the densities are too inexact to show one."""
+    is_flat: Any
+    """Whether Newton's method met a direction with no curvature."""
     collapsed: Any
     rows: Any
     """The expected number in each component that has a spread of its own: see `Components`."""
 
 
-def health_of(q: Q, unreached: Any, kinked: dict[str, Array]) -> Health:
-    """`unreached` is a gain that Newton's method saw and was kept from."""
+def health_of(q: Q, least_squares: Stepped, on_statistics: Maximum, on_rows: Stepped) -> Health:
     total, size = q.expectations.objective, q.problem.sample_size
     of_total = epsilon() * abs(total) * ~is_log_zero(total)
     of_terms = sum(term.rounding(q.anchors[term], q.statistics[term]) for term in q.anchors)
     of_rest = epsilon() * (abs(q.log_prior) * ~q.is_unbounded + size)
-    at_kink = unreached > UNREACHED_GAIN + UNREACHED_MARGIN * of_total
+    at_kink = on_statistics.unreached > UNREACHED_GAIN + UNREACHED_MARGIN * of_total
     # Kinks are bracketed one coordinate at a time, which is enough unless covariates tilt them.
     if any(term.factor.kind == "rows" and has_covariates(term.factor) for term in q.anchors):
-        at_kink |= sum(marks.sum() for marks in kinked.values()) > 1
+        at_kink |= sum(marks.sum() for marks in on_rows.kinked.values()) > 1
     error = of_terms + q.density_error
     collapsed = q.is_unbounded
     for table in collapses(q).values():
@@ -53,6 +56,7 @@ def health_of(q: Q, unreached: Any, kinked: dict[str, Array]) -> Health:
         density_error=q.density_error,
         at_kink=at_kink,
         lost_digits=(q.density_error > LOST_DIGITS() * size) | (error > LOST_SHARE * q.size),
+        is_flat=np.False_ | least_squares.is_flat | on_rows.is_flat,
         collapsed=collapsed,
         rows=component_rows(q),
     )

@@ -16,6 +16,8 @@ class Stepped(NamedTuple):
     params: Params
     kinked: dict[str, Array]
     running_off: dict[str, Array]
+    is_flat: Any
+    """Whether some direction had too little curvature to show."""
 
 
 class Maximum(NamedTuple):
@@ -58,19 +60,26 @@ def _is_running_off(x: Array, gradient: Array, curvature: Array, error: Any) -> 
     return (gradient * jnp.sign(x) > thresholds.OUTWARD_MOVE * own) & is_hidden
 
 
-def _move(x: Array, gradient: Array, curvature: Array, block: Coordinates, reach: Any) -> Array:
-    """Newton's move, turned uphill. No coordinate goes so far as to promise more than `reach`."""
+def _move(
+    x: Array, gradient: Array, curvature: Array, block: Coordinates, reach: Any
+) -> tuple[Array, Array]:
+    """Newton's move, turned uphill, and whether some direction is flat.
+
+    No coordinate goes so far as to promise more than `reach`.
+    """
     values, vectors, scale = spectrum(curvature + jnp.diag(gradient**2 / reach))
     along = (vectors * (scale * gradient)[:, None]).sum(0)
     move = scale * (vectors * along / jnp.maximum(abs(values), thresholds.NO_CURVATURE())).sum(1)
-    return block.restrained(block.tangent(x, move))
+    damping = ((scale * gradient) ** 2 / reach).max()
+    is_flat = abs(values).min() < thresholds.NO_CURVATURE() + damping
+    return block.restrained(block.tangent(x, move)), is_flat
 
 
 def step(q: Q, params: Params, names: Collection[str], is_quadratic: bool) -> Stepped:
     """One step, which reaches the top of a quadratic."""
     block = q.problem.coordinates.only(names)
     if not block.size:
-        return Stepped({}, {}, {})
+        return Stepped({}, {}, {}, False)
     reach, error = (jnp.inf, 0) if is_quadratic else (q.size, q.density_error)
     x = block.inside(block.locate(params))
     # One rounding for all uses: XLA would compute each afresh, and they could disagree.
@@ -78,8 +87,9 @@ def step(q: Q, params: Params, names: Collection[str], is_quadratic: bool) -> St
     kinked = is_kinked(gradient, curvature)
     running_off = _is_running_off(x, gradient, curvature, error) & ~kinked
     free = ~kinked & ~running_off
-    x += _move(x, gradient * free, curvature * free * free[:, None], block, reach)
-    return Stepped(block.values(block.inside(x)), block.split(kinked), block.split(running_off))
+    move, is_flat = _move(x, gradient * free, curvature * free * free[:, None], block, reach)
+    moved = block.values(block.inside(x + move))
+    return Stepped(moved, block.split(kinked), block.split(running_off), is_flat)
 
 
 class _Iterate(NamedTuple):
@@ -107,7 +117,7 @@ def maximise(q: Q, params: Params, names: Collection[str]) -> Maximum:
         better = reached > last.value + rounding * (abs(reached) + q.size)
         x, value = jnp.where(no_worse, trial, last.x), jnp.where(no_worse, reached, last.value)
         gradient, curvature = derivatives(function, x, block)
-        move = _move(x, gradient, curvature, block, abs(value) + q.size)
+        move, _ = _move(x, gradient, curvature, block, abs(value) + q.size)
         # Only a real rise restores the full step, so that a kink ends the search.
         is_whole = no_worse & (better | (last.fraction == 1))
         fraction = jnp.where(is_whole, 1, last.fraction / thresholds.SHORTENING)

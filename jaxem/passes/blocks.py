@@ -16,7 +16,7 @@ from jaxem.passes.problem import Problem
 from jaxem.program import graph
 from jaxem.program.layout import top_member
 from jaxem.support.steering import on_host
-from jaxem.support.tables import Axis, Table
+from jaxem.support.tables import Axis, Table, is_table
 from jaxem.terms.base import Cells
 from jaxem.terms.scope import Scope
 
@@ -57,7 +57,7 @@ class Block:
     weight: Table
     """How much each unit counts."""
     frequency: Table
-    """The part of that which the model gives it."""
+    """How often it occurs: its weight in the model, times the number of rows that are the same."""
     seeds: dict[Axis, Seed]
     position: Any
     coefficients: list[Cells] = field(default_factory=list)
@@ -92,7 +92,8 @@ def block_of(
     weight = (own * (problem.counts[index] or Table.of(1.0))).spread(part.group.units, sizes)
     for rows in problem.filled.keys() & sizes.keys():
         weight *= Table(jnp.arange(sizes[rows]) < problem.filled[rows], (rows,))
-    return Block(part, index, scope, Plates(sizes, links), weight, own, seeds or {}, position)
+    frequency = own * problem.ties[index] if index in problem.ties else own
+    return Block(part, index, scope, Plates(sizes, links), weight, frequency, seeds or {}, position)
 
 
 def fold(
@@ -155,7 +156,7 @@ def fold(
 
 
 def _on_tables(function: Callable[[Table], Table], tree: Any) -> Any:
-    return jax.tree.map(function, tree, is_leaf=lambda node: isinstance(node, Table))
+    return jax.tree.map(function, tree, is_leaf=is_table)
 
 
 def _from_row(problem: Problem, start: Array) -> Problem:

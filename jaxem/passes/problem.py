@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -20,8 +20,8 @@ from jaxem.program.graph import Node
 from jaxem.program.read import Constants, Model, Program, read
 from jaxem.support.arrays import extended, held, is_traced, under_transform
 from jaxem.support.compiling import compiled_if_large
-from jaxem.support.steering import on_host
-from jaxem.support.tables import Axis, Table
+from jaxem.support.steering import on_host, xp
+from jaxem.support.tables import Axis, Table, is_table
 from jaxem.terms.scope import Scope
 
 
@@ -43,6 +43,8 @@ class Problem:
     """Whether the data passed its checks, which cannot raise under a caller's transformation."""
     filled: dict[Axis, Any] = field(default_factory=dict)
     """For each padded axis, how many of its rows are real."""
+    ties: dict[int, Table] = field(default_factory=dict)
+    """By part, how many rows are the same as each, where that is known and matters."""
     shares: int = field(default=1, metadata={"static": True})
     share: Any = None
     """Which of that many equal runs of blocks a pass is to take."""
@@ -91,7 +93,19 @@ class Problem:
             for n, a in zip(self.plan.inputs, self.data, strict=True)
         ]
         resized = tuple(sorted((dict(self.resized) | {axis: size}).items()))
-        return replace(self, data=data, counts=list(map(count, self.counts)), resized=resized)
+        counts, ties = (
+            list(map(count, self.counts)),
+            jax.tree.map(count, self.ties, is_leaf=is_table),
+        )
+        return replace(self, data=data, counts=counts, ties=ties, resized=resized)
+
+    def columns(self, axis: Axis) -> Iterator[Any]:
+        """Each array of data that runs along an axis, as a matrix with that axis last."""
+        for node, array in zip(self.plan.inputs, self.data, strict=True):
+            along = dict(node.settings["along"]) if node.op == "row" else {}
+            if axis in along:
+                values = xp.moveaxis(on_host(array), along[axis], -1)
+                yield values.reshape(-1, values.shape[-1])
 
     def extended(self, length: Callable[[int, Part], int]) -> "Problem":
         """With more rows, of no weight. `length` gives their new number from the present one."""

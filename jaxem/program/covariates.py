@@ -23,9 +23,11 @@ def covariates(factor: Factor) -> list[Node]:
 
 def has_covariates(factor: Factor) -> bool:
     """Whether the density reads row data other than the site's own value."""
-    own = set(graph.walk(factor.site.value))
-    behind = graph.walk([covariate.inputs[0] for covariate in covariates(factor)])
-    return any(node.op == "constant" and node not in own for node in behind)
+    return not all(is_own_value(factor.site, node) for node in covariates(factor))
+
+
+def is_own_value(site: Site, covariate: Node) -> bool:
+    return set(graph.constants(covariate.inputs[0])) <= set(graph.constants(site.value))
 
 
 def in_use(factor: Factor, covariate: Node) -> Node | None:

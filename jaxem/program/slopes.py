@@ -40,6 +40,11 @@ def without_slope(roots: Any, parameters: Mapping[str, Parameter]) -> Iterator[s
             yield repr(node.name) + f"[{', '.join(map(_as_index, box))}]" * (box != _all_of(node))
 
 
+def compared(roots: Any) -> list[str]:
+    """The parameters that reach these nodes through comparisons or rounding, if not only so."""
+    return sorted({read.node.name for read in _reads(roots) if read.is_flat})
+
+
 def entries_read(roots: Any) -> dict[Node, np.ndarray]:
     """For each parameter that these nodes read, marks on all the entries that they may."""
     return _marked(_reads(roots))

@@ -18,6 +18,7 @@ from jaxem.program.layout import latent_axis
 from jaxem.solve.advance import State
 from jaxem.solve.findings import Starts
 from jaxem.solve.point import Point, Space
+from jaxem.solve.resolution import has_blurred_covariates
 from jaxem.solve.solution import Solution
 from jaxem.solve.status import Status
 from jaxem.solve.stopping import Settings, unbounded
@@ -108,6 +109,12 @@ def _stall(problem: Problem, point: Point) -> str:
         return (
             "The densities have lost their digits, as when a count or a parameter is vast. Rescale "
             "the data, or bound the parameter."
+        )
+    if point.health.is_flat and has_blurred_covariates(problem):
+        remedy = ", or fit in float64" * (float_type() == np.float32)
+        return (
+            "Some covariates are too nearly dependent for the precision, as powers of a calendar "
+            f"year can be. Centre them{remedy}."
         )
     for site in (term.site for term in problem.plan.terms):
         if graph.variables(support_of(site), "param"):

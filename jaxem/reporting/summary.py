@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxem.reporting.diagnosis import REASONS
 from jaxem.solve.status import Status
+from jaxem.support.errors import ModelError
 
 
 def by_entry(params: dict[str, Any]) -> dict[str, float]:
@@ -16,6 +17,16 @@ def by_entry(params: dict[str, Any]) -> dict[str, float]:
             place = f"[{', '.join(map(str, index))}]" if index else ""
             entries[f"{site.key}{jax.tree_util.keystr(tuple(path))}{place}"] = float(value)
     return entries
+
+
+def _criteria(fit: Any) -> dict[str, Any]:
+    try:
+        return {
+            "free parameters": fit.num_params,
+            "AIC, BIC": f"{float(fit.aic):.3f}, {float(fit.bic):.3f}",
+        }
+    except ModelError as refusal:
+        return {"free parameters": refusal}
 
 
 def summary(fit: Any, errors: dict[str, Any] | None, missing: dict[str, int]) -> str:
@@ -30,8 +41,7 @@ def summary(fit: Any, errors: dict[str, Any] | None, missing: dict[str, int]) ->
     facts = {
         "status": f"{fit.status}, after {fit.num_steps} steps ({fit.num_passes} passes)",
         "log-likelihood": f"{float(fit.log_likelihood):.6f}",
-        "free parameters": fit.num_params,
-        "AIC, BIC": f"{float(fit.aic):.3f}, {float(fit.bic):.3f}",
+        **_criteria(fit),
         "starts": f"{int(fit.starts.num_agreeing)} of {len(fit.starts.sound)} reached this optimum",
         "missing entries": ", ".join(f"{n} in {site}" for site, n in missing.items() if n)
         or "none",

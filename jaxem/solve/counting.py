@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -18,11 +17,13 @@ from jaxem.families.base import smallest
 from jaxem.mstep.coordinates import Params
 from jaxem.mstep.rules import RULES
 from jaxem.passes.problem import Problem
+from jaxem.solve.resolution import has_blurred_covariates
 from jaxem.solve.sketch import SPARE, at_once, sketch
 from jaxem.solve.starts import interior
-from jaxem.support.arrays import float_type, under_transform
+from jaxem.support.arrays import float_type
 from jaxem.support.errors import ModelError
-from jaxem.support.steering import each, on_host, repeat, without_slope, xp
+from jaxem.support.linalg import singular_values
+from jaxem.support.steering import each, on_host, possibly, repeat, without_slope, xp
 from jaxem.support.thresholds import NO_RANK, NOISE_MARGIN, ROUNDING_MOVE
 
 GENERIC_MOVES = 2.0, 0.1, 1e-5, 1e-5
@@ -31,8 +32,13 @@ GENERIC_MOVES = 2.0, 0.1, 1e-5, 1e-5
 Declared values are often symmetric, which only a long move undoes. The fit's suit the data's
 supports and kinks. A short move serves where a long one overflows, or leaves a support.
 """
-UNKNOWN = -1
-"""The count where no slopes are finite, under a transformation, which cannot raise."""
+UNKNOWN, BLURRED = -1, -2
+"""In place of a count: no slopes are finite, or rounding may hide a direction."""
+_REFUSALS = {
+    UNKNOWN: "the slopes are not finite near these values, or the declared ones. A `where` may "
+    "be hiding a NaN.",
+    BLURRED: "some covariates are too nearly dependent for the precision to tell. Centre them.",
+}
 
 Problems = Callable[[], Iterable[Problem]]
 
@@ -52,13 +58,15 @@ def count_parameters(
     if problem.coordinates.only(names).size:
         problem, params, declared = without_slope((problem, params, declared))
         rank = _numerical_rank(problem, params, declared, batches)
-    if not under_transform() and rank == UNKNOWN:
-        raise ModelError(
-            f"The parameters cannot be counted: the slopes in {', '.join(map(repr, names))} are "
-            "not finite near these values, or the declared ones. A `where` may be hiding a NaN."
-        )
     count = xp.rint(_closed_form_entries(problem) + rank)
-    return xp.where(rank == UNKNOWN, UNKNOWN, count).astype(np.int32)[()]
+    return xp.where(rank < 0, rank, count).astype(np.int32)[()]
+
+
+def require_known(count: int, names: list[str]) -> int:
+    if count < 0:
+        which = ", ".join(map(repr, names))
+        raise ModelError(f"The parameters cannot be counted. In {which}, {_REFUSALS[count]}")
+    return count
 
 
 def _closed_form_entries(problem: Problem) -> Any:
@@ -103,11 +111,15 @@ def _numerical_rank(
         )
 
     search = highest(lambda: [problem])
-    if batches is None or search.rank == most:
-        return search.rank
-    # The attempt that served one batch serves them all, unless it loses rank on them.
-    overall = rank(batches, search.best)
-    return overall if overall >= search.rank else highest(batches).rank
+    found = search.rank
+    if batches is not None and found < most:
+        # The attempt that served one batch serves them all, unless it loses rank on them.
+        overall = rank(batches, search.best)
+        found = overall if overall >= found else highest(batches).rank
+    is_short = (found >= 0) & (found < most)
+    if not possibly(is_short):
+        return found
+    return xp.where(is_short & has_blurred_covariates(problem), BLURRED, found)
 
 
 def _rank_at(problems: Problems, params: Params, x: Array) -> Any:
@@ -122,7 +134,7 @@ def _rank_at(problems: Problems, params: Params, x: Array) -> Any:
     rounding = abs(again - jacobian[: len(again)]).max(0) * NOISE_MARGIN * math.sqrt(len(x))
     noise = NO_RANK() * abs(jacobian).max(0) + rounding + smallest()
     scaled = xp.where(xp.isfinite(noise), jacobian / noise, 0) / math.sqrt(len(jacobian))
-    rank = (_singular_values(scaled) > 1).sum()
+    rank = (singular_values(scaled) > 1).sum()
     return xp.where(xp.isfinite(noise).all(), rank, UNKNOWN).astype(np.int32)
 
 
@@ -139,10 +151,3 @@ def _sketches(
         return each(at, len(points))
 
     return xp.concatenate(sum(itertools.starmap(of_batch, enumerate(problems()))))
-
-
-def _singular_values(matrix: Array) -> Any:
-    """Under `vmap`, of one matrix at a time, for the reason given in `linalg`."""
-    if under_transform():
-        return jax.custom_batching.sequential_vmap(jax.numpy.linalg.svdvals)(matrix)
-    return np.linalg.svdvals(matrix)

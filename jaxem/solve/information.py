@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxem.mstep.charts import Chart
 from jaxem.mstep.coordinates import Coordinates, Params
 from jaxem.passes.problem import Problem
 from jaxem.passes.queries import evaluate
+from jaxem.solve.jumps import moves_a_jump
 from jaxem.solve.support import is_supported
-from jaxem.solve.survey import PROBE, objective_after, place, survey
+from jaxem.solve.survey import PROBE, Survey, objective_after, place, survey
 from jaxem.solve.twins import parting_twins
 from jaxem.support.compiling import compiled
 from jaxem.support.linalg import matmul
@@ -50,6 +51,7 @@ def assess(problem: Problem, params: Params, tol: Any) -> Assessment:
         return Assessment(True, errors, unidentified)
     found, flat = survey(problem, params, names), entries(problem, names)
     is_maximum = found.is_maximum(tol) & is_supported(problem, params)
+    is_smooth = ~moves_a_jump(problem, params, found.firm)
     slopes = on_host(entry_slopes(problem.padded, params, names))
     spreads = xp.linalg.norm(matmul(slopes, found.firm), axis=1)
     drifts = matmul(slopes, found.loose)
@@ -64,7 +66,7 @@ def assess(problem: Problem, params: Params, tol: Any) -> Assessment:
     for name, error in flat.split(spreads).items():
         chart, value = charts[name], params[name]
         on_edge = chart.on_boundary(value) | (chart.room(value) < PROBE * error)
-        is_hidden = is_loose[name] | is_free[name] | on_edge | ~is_maximum
+        is_hidden = is_loose[name] | is_free[name] | on_edge | ~(is_maximum & is_smooth)
         errors[name] = xp.where(is_hidden, np.nan, error)
         unidentified[name] = is_free[name] & ~xp.asarray(chart.on_boundary(value))
     return Assessment(is_maximum, errors, unidentified)
@@ -96,4 +98,28 @@ def _implicit(primals: Any, tangents: Any) -> Any:
     has_settled = around.is_maximum(tol, jnp.minimum(SETTLED + SETTLED_TOLS * tol, OFF_OPTIMUM))
     push = jax.jvp(slope, (problem,), (change,))[1]
     move = matmul(jnp.where(has_settled, around.inverse, jnp.nan), push)
-    return found, jax.jvp(outputs, (problem, x), (change, block.tangent(x, move)))[1]
+
+    def changes(move: Array) -> Any:
+        return jax.jvp(outputs, (problem, x), (change, block.tangent(x, move)))[1]
+
+    return found, (changes(_if_identified(move, around))[0], *changes(move)[1:])
+
+
+def _if_identified(move: Array, around: Survey) -> Array:
+    """The move, with NaN wherever what is differentiated could also change at no cost.
+
+    Forwards that is known only of each coordinate. Backwards it is known of the caller's function.
+    """
+    drifts = jnp.where(around.on_edge | around.on_kink, 0, around.loose)
+    firm, drifts = lax.stop_gradient((around.firm, jnp.nan_to_num(drifts)))
+
+    def checked(values: Array, slopes: Array) -> Array:
+        loose, error = (jnp.linalg.norm(matmul(slopes, d), axis=-1) for d in (drifts, firm))
+        return jnp.where(loose > NEGLIGIBLE_SHARE * error, jnp.nan, values)
+
+    return lax.custom_linear_solve(
+        lambda same: same,
+        move,
+        solve=lambda _, move: checked(move, jnp.eye(len(move))),
+        transpose_solve=lambda _, slope: checked(slope, slope),
+    )

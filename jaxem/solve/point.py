@@ -92,6 +92,12 @@ def before_start(space: Space, params: Params, batch: tuple[int, ...]) -> Point:
         objective=zero - np.inf,
         log_likelihood=zero - np.inf,
         health=Health(
-            rounding=zero, density_error=zero, at_kink=no, lost_digits=no, collapsed=no, rows=rows
+            rounding=zero,
+            density_error=zero,
+            at_kink=no,
+            lost_digits=no,
+            is_flat=no,
+            collapsed=no,
+            rows=rows,
         ),
     )

@@ -16,17 +16,18 @@ from jaxem.solve.climb import Run, Watch, begin, climb, resumed
 from jaxem.solve.findings import TRACK, Starts
 from jaxem.solve.information import at_optimum
 from jaxem.solve.point import Space
+from jaxem.solve.resolution import has_blurred_covariates
 from jaxem.solve.search import default_lanes
 from jaxem.solve.starts import interior, is_on_saddle
 from jaxem.solve.status import Status
 from jaxem.solve.stepping import Stepper
 from jaxem.solve.stopping import Settings
 from jaxem.solve.subsample import Sample, sample_of_batches, subsample
-from jaxem.solve.support import Support
+from jaxem.solve.support import Support, with_ties
 from jaxem.solve.winner import Contest
 from jaxem.support.arrays import under_transform
 from jaxem.support.compiling import compiled
-from jaxem.support.steering import on_host, select, xp
+from jaxem.support.steering import on_host, possibly, select, xp
 
 
 class Options(NamedTuple):
@@ -66,6 +67,7 @@ def _solve(
     batches: Batches | None = None,
 ) -> Solution:
     settings, room, key = options.settings, options.settings.max_steps + 1, _words(key)
+    problem = problem if batches else with_ties(problem)
     given, declared = (interior(problem, params) for params in start)
     support = Support(problem, given)
 
@@ -105,6 +107,9 @@ def _solution(run: Run, room: int, support: Support) -> Solution:
     has_rested = (state.status == Status.CONVERGED) | (state.status == Status.STALLED)
     is_unsupported = support.shortfall(point.health.rows).is_unsupported.any()
     status = select(has_rested & is_unsupported, np.int32(Status.COLLAPSED), state.status)
+    if possibly(is_doubtful := (status == Status.CONVERGED) & point.health.is_flat):
+        is_blurred = is_doubtful & has_blurred_covariates(support.problem)
+        status = select(is_blurred, np.int32(Status.STALLED), status)
     is_sound = xp.asarray(status <= Status.OUT_OF_STEPS)
     return Solution(
         params=point.params,
@@ -143,7 +148,7 @@ def solve_batches(
 def solve_reweighted(
     problem: Problem, start: Params, weights: Array, settings: Settings
 ) -> Solution:
-    problem = queries.reweighted(problem, weights)
+    problem = with_ties(queries.reweighted(problem, weights))
     start = interior(problem, start, 1 / problem.sample_size)
     return _solution(_run(Stepper(problem), start, settings, 1), 1, Support(problem, start))
 

@@ -60,13 +60,10 @@ def _remoteness(problem: Problem, axis: Axis, weights: Any) -> Any:
     """How far each row's data and covariates lie from the centre, in squared standard units."""
     size, order = len(weights), "K" if under_transform() else "C"
     total, shares = np.zeros(size, float_type()), weights / weights.sum()
-    for node, array in zip(problem.plan.inputs, problem.data, strict=True):
-        along = dict(node.settings["along"]) if node.op == "row" else {}
-        if axis in along:
-            values = xp.moveaxis(on_host(array), along[axis], -1).reshape(-1, size)
-            for first in range(0, len(values), at_once := max(1, 2**24 // size)):
-                some = xp.array(values[first : first + at_once], float_type(), order=order)
-                total += _squared_distances(some, shares)
+    for values in problem.columns(axis):
+        for first in range(0, len(values), at_once := max(1, 2**24 // size)):
+            some = xp.array(values[first : first + at_once], float_type(), order=order)
+            total += _squared_distances(some, shares)
     return total
 
 

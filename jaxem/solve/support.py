@@ -7,7 +7,7 @@ is taken to hold of other densities and regressions, by the number of rows that 
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -25,10 +25,10 @@ from jaxem.passes.blocks import block_of
 from jaxem.passes.problem import Problem
 from jaxem.program import graph
 from jaxem.program.layout import latent_axis
-from jaxem.support.arrays import under_transform
+from jaxem.support.arrays import float_type, under_transform
 from jaxem.support.compiling import compiled, compiled_if_large
-from jaxem.support.steering import joined, on_host, possibly, sum_by, xp
-from jaxem.support.tables import Table
+from jaxem.support.steering import joined, on_host, possibly, sum_by, without_slope, xp
+from jaxem.support.tables import Axis, Table
 from jaxem.support.thresholds import SAME_LABEL, TOLERATED_OPTIMISM
 from jaxem.terms.base import I, J, Rows, Term
 from jaxem.terms.scope import Scope
@@ -59,7 +59,7 @@ class Support:
 
     def __post_init__(self) -> None:
         if under_transform() and self.problem.plan.components:
-            _ = self.row_weight, self._needs  # not first inside a loop, from which they would leak
+            _ = self.row_weight, self._needs, self._is_open  # they would leak from inside a loop
 
     @functools.cached_property
     def row_weight(self) -> Any:
@@ -82,8 +82,18 @@ class Support:
         spare = rows - needs.fitted_exactly - 1
         excess = xp.maximum(rows / xp.maximum(spare, 0.5) - TOLERATED_OPTIMISM, 0)
         has_thin_column = (needs.by_column >= 2) & (fewest > 0) & (fewest < 2.5)
+        is_few, has_thin_column = is_few & self._is_open, has_thin_column & self._is_open
         is_unsupported = (is_few & (spare < 0.5)) | has_thin_column
         return Shortfall(is_unsupported, xp.where(is_few, needs.parameters * excess, 0))
+
+    @functools.cached_property
+    def _is_open(self) -> Any:
+        """For each component, whether its spread can reach 0, with no bound in the way."""
+        charts, found = self.problem.coordinates.charts, []
+        for each in self.problem.plan.components:
+            is_open = xp.asarray([charts[name].reaches_zero for name in each.free]).any()
+            found.append(xp.full(each.count, is_open | (not each.is_held)))
+        return xp.concatenate(found)
 
     @functools.cached_property
     def _needs(self) -> _Needs:
@@ -134,9 +144,38 @@ class Support:
         return xp.round(own, 3)
 
 
+def with_ties(problem: Problem) -> Problem:
+    """Rows that are repeated support a component no better than one row with their weight."""
+    ties = {}
+    for index, part in enumerate(problem.plan.parts):
+        rows = part.group.rows
+        is_needed = any(each.terms[-1] in part.terms for each in problem.plan.components)
+        if is_needed and rows and not part.group.links:
+            marks = _fingerprints(problem, rows, problem.sizes(index)[rows])
+            ordered = xp.sort(marks)
+            if possibly(ordered[1:] == ordered[:-1]):
+                _, kinds, counts = xp.unique(
+                    marks, False, True, True, **({"size": len(marks)} if under_transform() else {})
+                )
+                ties[index] = Table(counts[kinds].astype(float_type()), (rows,))
+    return replace(problem, ties=ties)
+
+
+def _fingerprints(problem: Problem, axis: Axis, count: int) -> Any:
+    """A whole number for each row, from the bits of its data."""
+    total = np.zeros(count, f"u{float_type().itemsize}")
+    for place, values in enumerate(problem.columns(axis)):
+        bits = without_slope(values).astype(float_type(), copy=False).view(total.dtype)
+        odd = np.random.default_rng(place).integers(2**31, size=len(bits), dtype=total.dtype) | 1
+        # A round number has all its bits in the upper half, which a product would shift out.
+        total = total + xp.einsum("i,ij", odd, bits ^ (bits >> 4 * total.itemsize))
+    return total
+
+
 def is_supported(problem: Problem, params: Params) -> Any:
     if not problem.plan.components:
         return np.True_
+    problem = with_ties(problem)
     rows = on_host(_rows(problem.padded, params))
     return ~Support(problem, params).shortfall(rows).is_unsupported.any()
 

@@ -42,6 +42,12 @@ def eigh(matrices: Any) -> Any:
     return _eigh(matrices) if under_transform() else np.linalg.eigh(matrices)
 
 
+def singular_values(matrix: Any) -> Any:
+    if under_transform():
+        return jax.custom_batching.sequential_vmap(jnp.linalg.svdvals)(matrix)
+    return np.linalg.svdvals(matrix)
+
+
 def cholesky(matrices: Any) -> Any:
     """NaN, in the last entry at least, for a matrix that is not positive definite."""
     return _cholesky(matrices) if under_transform() else _or_nan(np.linalg.cholesky, matrices)

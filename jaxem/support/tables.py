@@ -115,6 +115,10 @@ class Table:
         return combine(operator.mul, self, other)
 
 
+def is_table(node: Any) -> bool:
+    return isinstance(node, Table)
+
+
 def union(*tables: Table) -> tuple[Axis, ...]:
     return tuple(sorted({axis for table in tables for axis in table.axes}))
 

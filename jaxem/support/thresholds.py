@@ -109,6 +109,8 @@ LOG_ZERO_SHARE = 1e-6  # a log density is still log 0 after a weight as small as
 # Newton's method
 MAX_ITERATIONS = 200  # on statistics, where a few are the rule; the next M-step goes on from there
 NO_CURVATURE = Epsilons(64)  # curvature below this, beside a unit diagonal or the slope, is none
+NEARLY_DEPENDENT = Epsilons(210, 0.7)  # covariates within 2e-9 (float32: 3e-3) can hide a gain,
+EXACTLY_DEPENDENT = Epsilons(16)  # unless they are so near that only rounding parts them
 OUTWARD_MOVE = 0.25  # a coordinate whose Newton move goes this far outwards may be running off
 NEGLIGIBLE_GAIN = Epsilons(power=1.5)  # per observation; at this gain the parameters have settled
 
@@ -139,6 +141,8 @@ LEAST_FALL, MOST_FALL = 0.2, 1.5  # of the predicted; a straight ridge has 0, a 
 NO_INFORMATION = Epsilons(power=0.75)  # rounding, once the curvature's range is cut to its root
 NEGLIGIBLE_SHARE = 0.1  # a part of an error this small changes the whole by 0.5%
 SETTLED, SETTLED_TOLS = 1e-8, 1e3  # a derivative needs the gain left to be within this and `tol`s
+JUMP_REACH, JUMP_STEPS = 2, 32  # in standard errors, and in steps: where jumps are looked for
+JUMP = 0.05  # jumps that add up to less than this move an interval's end by about 1%
 SAME_DENSITY = 1e-2  # relative; telling such components apart would take some 1e8 rows
 COMMON_TO_TWINS = 1e-3  # an entry that parts twins this much less than another is common to both
 

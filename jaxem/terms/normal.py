@@ -208,10 +208,11 @@ class Normal(Linear):
         if self.factor.row is None:
             error += rows * jnp.minimum(self._cancellation(cells), MOST_CANCELLATION())
             return epsilon() * error.sum()
-        # A computed mean is rounded at the level of the data, which moves each residual.
-        shift = jnp.sqrt(statistics["level"] * diagonal(statistics["scatter"])) * diagonal(
-            spread.precision
-        )
+        # A computed mean is rounded at the level of its terms, which moves each residual.
+        level = statistics["level"]
+        if self.factor.design:
+            level += _einsum("...iipp,...p->...i", statistics["gram"], cells["local"] ** 2)
+        shift = jnp.sqrt(level * diagonal(statistics["scatter"])) * diagonal(spread.precision)
         return epsilon() * (error.sum() + shift.sum())
 
     @property

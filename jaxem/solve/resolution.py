@@ -1,0 +1,46 @@
+"""Covariates that are too nearly dependent for the precision, such as powers of a calendar year.
+
+Newton's method cannot see the direction that tells them apart, so it stops as at a maximum.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jaxem.passes.problem import Problem
+from jaxem.program import graph
+from jaxem.program.covariates import covariates, is_own_value
+from jaxem.support.arrays import float_type
+from jaxem.support.linalg import singular_values
+from jaxem.support.steering import on_host, without_slope, xp
+from jaxem.support.tables import Axis, Kind
+from jaxem.support.thresholds import EXACTLY_DEPENDENT, NEARLY_DEPENDENT, SUBSAMPLE
+from jaxem.terms.base import Term
+
+
+def has_blurred_covariates(problem: Problem) -> Any:
+    numerical, found = set(problem.plan.groups.numerical), np.False_
+    for term in (t for t in problem.plan.terms if not numerical.isdisjoint(t.parameters)):
+        for design in _designs(problem, term):
+            lengths = xp.linalg.norm(design, axis=0)
+            values = singular_values(design / xp.where(lengths > 0, lengths, 1))
+            shares = values / values.max()
+            found = found | ((shares > EXACTLY_DEPENDENT()) & (shares < NEARLY_DEPENDENT())).any()
+    return found
+
+
+def _designs(problem: Problem, term: Term) -> list[Any]:
+    """Side by side, a constant and the covariates that run along the same axes, on some rows."""
+    arrays = dict(zip(problem.plan.inputs, problem.data, strict=True))
+    columns: dict[tuple[Axis, ...], list[Any]] = {}
+    for node in covariates(term.factor):
+        along = {a: dim for a, dim in sorted(node.settings["along"]) if a.kind >= Kind.TIME}
+        if along and graph.is_real(node) and not is_own_value(term.site, node):
+            values = xp.moveaxis(on_host(arrays[node]), [*along.values()], range(len(along)))
+            shape = values.shape[: len(along)]
+            rows = np.unique(np.linspace(0, np.prod(shape) - 1, SUBSAMPLE).astype(int))
+            chosen = values[np.unravel_index(rows, shape)].reshape(len(rows), -1)
+            constant = np.ones((len(rows), 1), float_type())
+            columns.setdefault(tuple(along), [constant]).append(chosen)
+    designs = (without_slope(xp.hstack(each)) for each in columns.values())
+    return [xp.where(xp.isfinite(design), design, 0) for design in designs]
