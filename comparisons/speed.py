@@ -16,17 +16,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import calls, chains, features, first, fits, passes, report, scale
+from benchmarks import calls, chains, features, first, fits, growth, passes, report, scale, shapes
 from benchmarks.rows import Row
 
 SECTIONS = {
     "passes": passes,
     "chains": chains,
+    "shapes": shapes,
     "features": features,
     "fits": fits,
     "first": first,
     "calls": calls,
     "scale": scale,
+    "growth": growth,
 }
 
 

@@ -3,15 +3,16 @@
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxem.fit import Fit
-from jaxem.passes.batches import Batches
+from jaxem.passes.batches import Arguments, Batches
 from jaxem.passes.call import Call
+from jaxem.passes.cluster import Cluster, checksum
 from jaxem.passes.problem import Problem
 from jaxem.program.read import Model
 from jaxem.reporting import diagnosis
@@ -33,7 +34,8 @@ from jaxem.solve.solution import (
 from jaxem.solve.starts import as_declared, given_values, interior
 from jaxem.solve.status import Status
 from jaxem.solve.stopping import Settings
-from jaxem.support.arrays import precision, result, under_transform
+from jaxem.solve.support import require_enough_rows
+from jaxem.support.arrays import clean, is_array, is_key, precision, result, under_transform
 from jaxem.support.errors import ConvergenceWarning, DataError
 
 
@@ -55,7 +57,7 @@ class EM:
             exactly `max_steps` steps.
         dtype: float64 or float32. Under a caller's transformation, precision is the caller's.
         progress_bar: by default it appears once a run has lasted a few seconds.
-        mesh: devices that share the rows.
+        mesh: devices that share the rows. In a cluster, each process may pass only its own.
         jacobian: take the mode of each `sample` site in its unconstrained space, where a sparse
             Dirichlet or Beta prior has one too.
         latents: with `()`, a continuous `sample` that would be refused as a latent is a parameter.
@@ -97,9 +99,9 @@ class EM:
     def options(self) -> Options:
         default = 2_000 if self.accelerate else 10_000
         steps = default if self.max_steps is None else int(self.max_steps)
-        return Options(
-            self.num_starts, Settings(bool(self.accelerate), steps, float(self.tol)), self.mesh
-        )
+        settings = Settings(bool(self.accelerate), steps, float(self.tol))
+        is_free = not (self.num_starts or self.init_params)
+        return Options(self.num_starts, settings, self.mesh, is_free)
 
     def run(self, key: jax.Array, /, *args: Any, **kwargs: Any) -> Fit:
         """Fit the model to these arguments. The same key gives the same fit."""
@@ -107,10 +109,27 @@ class EM:
             fit = self._run(key, args, kwargs, watch)
         return self._warned(fit)
 
+    def _has_own_rows(self, args: Any, kwargs: Any) -> bool:
+        """Whether the processes of the mesh were given different data."""
+        if (cluster := Cluster(self.mesh)).size == 1 or under_transform():
+            return False
+
+        def marks() -> list[Any]:
+            leaves = jax.tree.leaves(clean((args, kwargs)))
+            return [checksum(leaf) for leaf in leaves if is_array(leaf) and not is_key(leaf)]
+
+        first, *others = cluster.of_each(marks)
+        return any(each != first for each in others)
+
     def _run(self, key: jax.Array, args: Any, kwargs: Any, watch: Watch) -> Fit:
+        with precision(self.dtype):
+            is_split = self._has_own_rows(args, kwargs)
+        if is_split:
+            return self._run_batches(key, [Arguments(args, kwargs)], watch)
         with precision(self.dtype):
             call = Call.of(self._model, args, kwargs)
             problem, declared, _ = call.bound()
+            require_enough_rows(problem.plan)
             solution = solve(
                 problem, _checked(key), self._start(problem, declared), self.options, watch
             )
@@ -123,15 +142,21 @@ class EM:
             raise DataError(
                 "`run_batches` reads from the host, so it cannot be transformed. Use `run`."
             )
-        with precision(self.dtype), self._progress() as watch:
-            source = Batches(self._model, batches)
+        with self._progress() as watch:
+            fit = self._run_batches(key, batches, watch)
+        return self._warned(fit)
+
+    def _run_batches(self, key: jax.Array, batches: Iterable[tuple[Any, ...]], watch: Watch) -> Fit:
+        with precision(self.dtype):
+            source = Batches(self._model, batches, cluster := Cluster(self.mesh))
             problem, declared, _ = source.bound
             start = self._start(problem, declared)
             solution = solve_batches(source, _checked(key), start, self.options, watch)
+            count = count_parameters(replace(problem, batches=source), solution.params, declared)
             solution, message = self._verdict(problem, solution, key)
-            count = count_parameters(problem, solution.params, declared, source.problems)
+            status, message, count = cluster.agreed((solution.status, message, count))
             call = Call.standing_for(source, int(count))
-        return self._warned(Fit.of(self, call, problem, solution, message))
+        return Fit.of(self, call, problem, solution._replace(status=status), message)
 
     def at(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Fit:
         """A fit at these parameters, without iterating."""

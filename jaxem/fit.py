@@ -33,6 +33,7 @@ from jaxem.support.arrays import (
 from jaxem.support.errors import DataError, ModelError
 from jaxem.support.frames import Columns
 from jaxem.support.steering import xp
+from jaxem.support.thresholds import MOST_SUMMARISED
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -252,14 +253,18 @@ class Fit:
         NaN away from a maximum, on a boundary, at infinity, or where a value is not identified.
         """
 
+        batches = self._call.batches
+
         def errors(problem: Problem, params: Any) -> Any:
-            found = information.assess(problem, params, self.em.tol).errors
+            found = information.assess(
+                replace(problem, batches=batches), params, self.em.tol
+            ).errors
             has_collapsed = self._code == Status.COLLAPSED
             return as_declared(
                 problem, {name: xp.where(has_collapsed, np.nan, e) for name, e in found.items()}
             )
 
-        return self._ask(errors)
+        return self._ask(errors, needs_rows=batches is None)
 
     @property
     def num_params(self) -> Any:
@@ -306,13 +311,20 @@ class Fit:
 
     def print_summary(self) -> None:
         """Print the estimates, their errors, and how the fit went."""
-        if not self._call.has_rows:
-            print(summary(self, None, {}))
-            return
-        with precision(self.em.dtype):
-            problem, _, constants = self._call.bound()
-            missing = missing_counts(problem.plan, constants)
-        print(summary(self, self.standard_errors(), missing))
+        call, missing, is_large = self._call, None, False
+        if call.skeleton:
+            with precision(self.em.dtype):
+                problem, _, constants = call.bound(needs_rows=False)
+                missing = missing_counts(problem.plan, constants) if call.has_rows else None
+            is_large = problem.coordinates.size > MOST_SUMMARISED
+        # The errors of a cluster's fit need every process, and often only one prints.
+        has_data = call.has_rows or (call.batches and call.batches.cluster.size == 1)
+        errors = self.standard_errors() if has_data and not is_large else None
+        is_dear = (
+            is_large
+            and problem.coordinates.only(problem.plan.groups.numerical).size > MOST_SUMMARISED
+        )
+        print(summary(self, errors, missing, is_large, is_dear))
 
     def __getstate__(self) -> dict[str, Any]:
         """A mesh names the devices of one process, so a pickle leaves it out."""

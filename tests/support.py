@@ -59,6 +59,18 @@ def two_normals(x, logit, means, sds=1.0):
     return mixture_log_likelihood(weights, stats.norm.logpdf(x[:, None], means, sds))
 
 
+def forward_backward(log_initial, log_transition, log_emission):
+    forward, backward = np.zeros((2, *log_emission.shape))
+    forward[0] = log_initial + log_emission[0]
+    for t in range(1, len(forward)):
+        forward[t] = np.logaddexp.reduce(forward[t - 1][:, None] + log_transition) + log_emission[t]
+        ahead = log_emission[-t] + backward[-t]
+        backward[-t - 1] = np.logaddexp.reduce(log_transition + ahead, 1)
+    total = np.logaddexp.reduce(forward[-1])
+    pairs = forward[:-1, :, None] + log_transition + (log_emission + backward)[1:, None]
+    return total, np.exp(forward + backward - total), np.exp(pairs - total).sum(0)
+
+
 def maximum(function, start):
     """The largest value near `start`, found by SciPy without derivatives."""
     options = {"xatol": 1e-7, "fatol": 1e-9, "maxfev": 10_000}

@@ -15,7 +15,7 @@ from scipy import special, stats
 import jaxem
 from jaxem import models
 from jaxem.program.read import Model, read
-from support import KEY, assert_params, compilations, plain_em, run
+from support import KEY, assert_params, compilations, forward_backward, plain_em, run
 
 RNG = np.random.default_rng(0)
 LABELS = RNG.integers(3, size=20_011)
@@ -42,18 +42,6 @@ def test_a_blocked_step_equals_the_textbook_step(separation):
     np.testing.assert_allclose(
         em.at(em.init_params, x, 3).posterior("component"), shares, atol=1e-12
     )
-
-
-def forward_backward(log_initial, log_transition, log_emission):
-    forward, backward = np.zeros((2, *log_emission.shape))
-    forward[0] = log_initial + log_emission[0]
-    for t in range(1, len(forward)):
-        forward[t] = np.logaddexp.reduce(forward[t - 1][:, None] + log_transition) + log_emission[t]
-        ahead = log_emission[-t] + backward[-t]
-        backward[-t - 1] = np.logaddexp.reduce(log_transition + ahead, 1)
-    total = np.logaddexp.reduce(forward[-1])
-    pairs = forward[:-1, :, None] + log_transition + (log_emission + backward)[1:, None]
-    return total, np.exp(forward + backward - total), np.exp(pairs - total).sum(0)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +78,7 @@ def test_batches_of_any_sizes_from_a_mapped_file_give_the_in_memory_answer(tmp_p
     assert names.count("jit(e_step)") == 1
     assert_params(fit.params, whole.params, atol=1e-6)
     assert fit.bic == pytest.approx(whole.bic, abs=1e-8)
+    assert_params(fit.standard_errors(), whole.standard_errors(), rtol=1e-5)
     steps = plain_em(models.gaussian_mixture, 5, START)
     assert_params(steps.run_batches(KEY, batches).params, steps.run(KEY, X, 3).params, atol=1e-10)
     with pytest.raises(jaxem.ModelError, match="with_data"):
@@ -106,6 +95,7 @@ def test_a_batch_is_one_call_of_the_model_and_the_prior_counts_once():
 
     fit = jaxem.EM(model).run_batches(KEY, [(np.array([1.0, 2, 6]),), (np.array([7.0, 9]),)])
     assert fit.params["mean"] == pytest.approx((1 + 5 + 6 + 8) / (5 + 1))
+    assert fit.standard_errors()["mean"] == pytest.approx((5 + 1) ** -0.5)
 
 
 def test_the_search_on_a_subsample_does_not_lose_a_rare_category():
@@ -128,17 +118,29 @@ if int(count) > 1:
     )
 import jaxem
 
-mesh = jax.make_mesh((jax.device_count(),), ("rows",))
-start = dict(np.load(f"{folder}/start.npz"))
+mesh, key = jax.make_mesh((jax.device_count(),), ("rows",)), jax.random.key(0)
+start, x = dict(np.load(f"{folder}/start.npz")), np.load(f"{folder}/x.npy")
+own = np.split(x, [7000] * (int(count) - 1))[int(index)]
 em = jaxem.EM(jaxem.models.gaussian_mixture, init_params=start, num_starts=1, mesh=mesh)
-fit = em.run(jax.random.key(0), np.load(f"{folder}/x.npy"), 3)
-print(json.dumps({name: value.tolist() for name, value in fit.params.items()}))
+fits = {
+    "whole": em.run(key, x, 3),
+    "own rows": em.run(key, own, num_components=3),
+    "own batches": em.run_batches(key, [(part, 3) for part in np.array_split(own, 2 + int(index))]),
+}
+answers = {name: fit.params | {"bic": fit.bic} for name, fit in fits.items()}
+answers["errors"] = fits["own rows"].standard_errors()
+answers["searched"] = jaxem.EM(em.model, mesh=mesh).run(key, own, 3).log_likelihood
+try:
+    em.run(key, own + (np.inf if int(index) == int(count) - 1 else 0), 3)
+except jaxem.DataError as error:
+    answers["refusal"] = str(error)
+print(json.dumps(jax.tree.map(lambda value: np.asarray(value).tolist(), answers)))
 """
 
 
 @pytest.mark.parametrize(("processes", "devices"), [(1, 3), (2, 2)])
 def test_devices_and_processes_give_the_in_memory_answer(tmp_path, processes, devices):
-    np.save(tmp_path / "x.npy", X)
+    np.save(tmp_path / "x.npy", X[np.argsort(LABELS)])  # so that no process sees every cluster
     np.savez(tmp_path / "start.npz", **START)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -156,8 +158,12 @@ def test_devices_and_processes_give_the_in_memory_answer(tmp_path, processes, de
             worker.kill()
     whole = jaxem.EM(models.gaussian_mixture, init_params=START, num_starts=1).run(KEY, X, 3)
     for output in outputs:
-        answer = next(line for line in output.splitlines() if line.startswith("{"))
-        assert_params(json.loads(answer), whole.params, atol=1e-8)
+        answers = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+        for name in "whole", "own rows", "own batches":
+            assert_params(answers[name], whole.params | {"bic": whole.bic}, atol=1e-8, rtol=1e-12)
+        assert_params(answers["errors"], whole.standard_errors(), rtol=1e-6)
+        assert answers["searched"] == pytest.approx(whole.log_likelihood, abs=1e-7)
+        assert "infinite" in answers["refusal"]
 
 
 CACHED = """

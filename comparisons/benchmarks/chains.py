@@ -8,16 +8,16 @@ from benchmarks.rows import Cases, Row
 from benchmarks.timing import fresh, once
 from benchmarks.workloads import scaled
 
-# Sequences, length, states, and whether it is a headline shape.
+# Sequences, length, and states.
 CHAINS = [
-    (1, 200_000, 2, False),
-    (1, 200_000, 4, True),
-    (1, 100_000, 8, False),
-    (1, 50_000, 32, True),
-    (2_048, 100, 4, True),
-    (256, 200, 32, True),
-    (1_000, 50, 4, False),
-    (1_000, 50, 32, False),
+    (1, 200_000, 2),
+    (1, 200_000, 4),
+    (1, 100_000, 8),
+    (1, 50_000, 32),
+    (2_048, 100, 4),
+    (256, 200, 32),
+    (1_000, 50, 4),
+    (1_000, 50, 32),
 ]
 
 
@@ -33,7 +33,7 @@ def _compile_time(short: int, long: int) -> Iterator[Row]:
 
 def cases(scale: float) -> Cases:
     found = {}
-    for count, length, states, headline in CHAINS:
+    for count, length, states in CHAINS:
         if count == 1:
             length = scaled(length, scale, least=3_000)
             name = f"one chain T={length:,} K={states}"
@@ -41,7 +41,7 @@ def cases(scale: float) -> Cases:
             count = scaled(count, scale, least=60)
             name = f"{count:,} chains T={length} K={states}"
         make = partial(workloads.gaussian_hmm, count, length, states)
-        found[name] = partial(passes.measure, make, peers.CHAINS, headline)
+        found[name] = partial(passes.measure, make, peers.CHAINS)
     short, long = scaled(10_000, scale), scaled(1_000_000, scale)
     found[f"compile one chain T={long:,} K=4"] = partial(_compile_time, short, long)
     return found

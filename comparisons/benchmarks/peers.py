@@ -29,6 +29,7 @@ MODULES = {
     "hmmlearn": "hmmlearn",
     "dynamax": "dynamax",
 }
+IN_FLOAT32 = "gmmx", "dynamax"
 
 
 def installed(name: str) -> bool:
@@ -173,7 +174,8 @@ def hmmlearn_chain(work: Workload, **options: Any) -> Any:
 
 
 def hmmlearn_steps(work: Workload) -> Stepper:
-    x, lengths = work.args[0].reshape(-1, 1), work.kwargs.get("lengths")
+    x, lengths = work.args[0], work.kwargs.get("lengths")
+    x = (x[np.arange(x.shape[1]) < lengths[:, None]] if x.ndim == 2 else x)[:, None]
 
     def run(count):
         return hmmlearn_chain(work, n_iter=count, tol=-np.inf).fit(x, lengths).monitor_.history[-1]

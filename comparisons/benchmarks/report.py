@@ -70,9 +70,9 @@ def means(rows: list[Row]) -> list[str]:
     """Geometric means of the ratios per pass."""
     rows = _with_peers(rows)
     groups = {
-        "mixtures and latent classes": [row for row in rows if row.section == "passes"],
-        "chains": [row for row in rows if row.section == "chains"],
-        "the headline shapes of both": [row for row in rows if row.headline],
+        name + suffix: [row for row in rows if (row.section, row.what) == (section, what)]
+        for what, suffix in (("pass", ", like for like"), ("in float64", ", in float64"))
+        for section, name in (("passes", "mixtures and latent classes"), ("chains", "chains"))
     }
     return [
         f"Per pass, {name} ({len(ratios)} measured): geometric mean "

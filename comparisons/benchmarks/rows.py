@@ -28,7 +28,6 @@ class Row:
     unit: str = "s"
     capped: bool = False  # The peer ran out of time, so `theirs` is a lower bound.
     baseline: bool = False  # `peer` is another run of jaxem, and the ratio is a cost.
-    headline: bool = False  # It counts towards the mean over mixtures and chains together.
     others: dict[str, float] = field(default_factory=dict)
     section: str = ""
     case: str = ""

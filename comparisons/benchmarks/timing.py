@@ -99,8 +99,8 @@ def per_pass(steppers: dict[str, Stepper], check_steps: int = 3) -> dict[str, Re
     clocks = {name: _PassClock(stepper, check_steps) for name, stepper in steppers.items()}
     # Taking turns spreads a busy spell over all. A peer far behind the best is not timed again.
     for _ in range(2):
-        fastest = min((c.seconds for name, c in clocks.items() if name != JAXEM), default=0)
+        fastest = min((c.seconds for name, c in clocks.items() if JAXEM not in name), default=0)
         for name, clock in clocks.items():
-            if name == JAXEM or clock.seconds <= 1.5 * fastest:
+            if JAXEM in name or clock.seconds <= 2.5 * fastest:
                 clock.repeat()
     return {name: Result(clock.seconds, clock.answer) for name, clock in clocks.items()}

@@ -31,9 +31,9 @@ class Workload:
     def fit(self, **options: Any) -> jaxem.Fit:
         return self.em(**options).run(KEY, *self.args, **self.kwargs)
 
-    def steps(self, count: int) -> float:
+    def steps(self, count: int, **options: Any) -> float:
         """A `Stepper`: plain EM, with nothing that a peer's pass does not have."""
-        return self.fit(accelerate=False, tol=0, max_steps=count).history[count - 1]
+        return self.fit(accelerate=False, tol=0, max_steps=count, **options).history[count - 1]
 
 
 def scaled(size: int, scale: float, least: int = 300) -> int:

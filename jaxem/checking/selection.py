@@ -1,6 +1,5 @@
 """Choose among models by an information criterion."""
 
-import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +15,7 @@ import numpy as np
 from jaxem.checking.replicates import is_small
 from jaxem.em import EM
 from jaxem.fit import Fit
+from jaxem.passes.cores import num_cores
 from jaxem.reporting.progress import progress
 from jaxem.solve.status import Status
 from jaxem.support.arrays import under_transform
@@ -133,7 +133,7 @@ def _started(jobs: list[Any], in_threads: bool) -> Iterator[list[Callable[[], An
         if is_over.is_set():
             raise CancelledError
 
-    pool = ThreadPoolExecutor(min(1 + (os.cpu_count() or 1), MOST_THREADS))
+    pool = ThreadPoolExecutor(min(1 + num_cores(), MOST_THREADS))
     try:
         # What the caller has set in a `with` block holds for the caller's thread alone.
         if in_threads and pool.submit(lambda: jax.config.values).result() == jax.config.values:

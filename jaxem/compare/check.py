@@ -114,6 +114,12 @@ class _Check:
         if not self.space.size:
             reason = "The objective matches, and the program has no free parameters."
             return Comparison("agrees", reason, self.reported, self.objective)
+        if self.space.size > thresholds.MAX_COORDINATES:
+            reason = (
+                f"The objective matches, but {self.space.size:,} free values are past the limit of "
+                f"{thresholds.MAX_COORDINATES:,} for the other checks."
+            )
+            return Comparison("cannot tell", reason, self.reported, self.objective)
         return None
 
     def by_search(self, num_starts: int, warmup: int, samples: int, chains: int) -> Comparison:

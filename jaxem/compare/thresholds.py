@@ -17,6 +17,7 @@ FLOAT64_ERROR = 2e-7  # Of the size: float32 constants still round each density 
 
 MAX_ORDER = 4  # How far back a chain may look; each step multiplies its table by the states.
 MAX_TABLE_ENTRIES = 2**26  # Half a gibibyte of float64 for one site, before any gradient.
+MAX_COORDINATES = 1000  # Each ascent builds Hessians, and NUTS would take hours beyond this.
 MAX_OPENING_STEPS = 8  # A carry that takes longer to reach its final form may never reach one.
 
 # Free coordinates and their units

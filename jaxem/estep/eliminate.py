@@ -9,9 +9,11 @@ import jax.numpy as jnp
 
 from jaxem.estep import markov
 from jaxem.estep.choice import Choice
+from jaxem.estep.markov import Moves
 from jaxem.estep.scaled import scaled
 from jaxem.estep.schedule import Schedule, Step
 from jaxem.support.tables import Axis, Kind, Sizes, Table, combine, keep, total, union
+from jaxem.terms.base import KEY
 
 
 class Potential(NamedTuple):
@@ -24,6 +26,8 @@ class Potential(NamedTuple):
     present: Table | None = None
     uniform: float = 0.0
     exposed: Table | None = None
+    key: Table | None = None
+    """For a table along `KEY`, the entry that applies to each element."""
 
     @property
     def absent(self) -> Table:
@@ -35,12 +39,15 @@ class Potential(NamedTuple):
 
     @property
     def dense(self) -> Table:
-        if self.present is None:
-            return self.table
-        return combine(jnp.where, self.present, self.table, self.absent)
+        table = self.table.take(KEY, self.key) if self.key else self.table
+        return combine(jnp.where, self.present, table, self.absent) if self.present else table
 
     def share(self, posterior: Table) -> Table:
-        return keep(self.present, posterior).sum_to(self.table.axes)
+        own = keep(self.present, posterior)
+        if self.key is None or KEY in own.axes:
+            return own.sum_to(self.table.axes)
+        own = own.sum_to([*self.table.axes, *self.key.axes])
+        return own.add_at(KEY, self.table.sizes[KEY], self.key)
 
 
 class Inference(NamedTuple):
@@ -71,7 +78,9 @@ class Plates:
         for child, parent, index in self.links:
             if child in table.axes and child not in plates:
                 table = table.add_at(parent, self.sizes[parent], index)
-        return table.sum_to([*plates, *(a for a in table.axes if a.kind == Kind.LATENT)])
+        return table.sum_to(
+            [*plates, *(a for a in table.axes if a.kind in (Kind.LATENT, Kind.KEY))]
+        )
 
     def down(self, posterior: Table, axes: Collection[Axis]) -> Table:
         for child, parent, index in self.links:
@@ -165,7 +174,13 @@ def _chain(
         p._replace(present=None) if mask and moves else p
         for p, moves in zip(inputs, is_move, strict=True)
     ]
-    moves = total(p.dense for p, moves in zip(inputs, is_move, strict=True) if moves)
+    first, *others = [p for p, moves in zip(inputs, is_move, strict=True) if moves] or [
+        Potential(Table.of(0.0))
+    ]
+    # They also choose among a few matrices, if each chain has the same to choose from.
+    key = None if others or first.present or set(batch) & set(first.table.axes) else first.key
+    moves = first.table if key else total(p.dense for p in (first, *others))
+    sizes |= moves.sizes
     emission = total(p.dense for p, moves in zip(inputs, is_move, strict=True) if not moves)
     if mask and not skips:
         emission += keep(mask.map(jnp.logical_not), total(p.absent for p in masked))
@@ -179,13 +194,13 @@ def _chain(
         return Table.of(values.reshape([sizes[axis] for axis in axes]), axes)
 
     spans = (
-        (time,) * (time in moves.axes),
+        (KEY,) if key else (time,) * (time in moves.axes),
         chain.previous,
         state,
         batch * bool(set(batch) & set(union(moves))),
     )
     arrays = (
-        flat(moves, *spans),
+        Moves(flat(moves, *spans), flat(key, (time,), batch) if key else None),
         flat(emission, (time,), state, batch),
     )
     present = flat(mask, (time,), batch) if mask else None

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxem.estep.markov import Down
+from jaxem.estep.markov import Down, Moves
 from jaxem.support.linalg import matmul
 from jaxem.support.thresholds import PIECES_AGREE, UNDERFLOW_POWER
 
@@ -23,9 +23,9 @@ def _apply(matrix: Array, vectors: Array) -> Array:
     return matmul(matrix[..., 0], vectors) if matrix.shape[-1] == 1 else (matrix * vectors).sum(1)
 
 
-def scaled(transition: Array, emission: Array, present: Array) -> tuple[Array, Down, Array]:
+def scaled(chain: Moves, emission: Array, present: Array) -> tuple[Array, Down, Array]:
     """Skips the steps that are not present. Also says whether underflow left the result exact."""
-    length, states, chains = emission.shape
+    (length, states, chains), (transition, keys) = emission.shape, chain
     pieces = min(LANES // chains, length // WARM_UP)
     cut = _Pieces(length, pieces if pieces >= 4 else 1, chains)
     emission = emission.swapaxes(0, 1)
@@ -38,13 +38,26 @@ def scaled(transition: Array, emission: Array, present: Array) -> tuple[Array, D
     totalled = jnp.concatenate([moves, moves.sum(1, keepdims=True)], axis=1)
     steady = totalled[0] if moves.shape[-1] == 1 else jnp.tile(totalled[0], cut.count)
     varying = None
-    if len(moves) > 1:
+    if keys is not None:
+        varying, move_peak = cut.apart(keys), move_peak[keys, 0]
+    elif len(moves) > 1:
         totalled = jnp.broadcast_to(totalled, (*totalled.shape[:-1], chains))
         varying = cut.apart(jnp.moveaxis(totalled, 0, -2))
 
+    def by_key(own: Any, vectors: Array) -> Array:
+        """With a place for each key, which is 0 for the others. One product then serves all."""
+        return vectors if keys is None else jnp.concatenate(chain.marks(own)[:, None] * vectors)
+
+    def matrices(own: Array | None) -> tuple[Array, Array]:
+        """Those that take a vector a step back, and a step on."""
+        if keys is not None:
+            return jnp.hstack(totalled), jnp.hstack(moves.swapaxes(1, 2))
+        matrix = steady if own is None else own
+        return matrix, matrix[:-1].swapaxes(0, 1)
+
     def back(behind: Array, step: Any) -> tuple[Array, Array]:
-        move, evidence, exists = step
-        before = _apply(steady if move is None else move, evidence * behind[:-1] / behind[-1])
+        own, evidence, exists = step
+        before = _apply(matrices(own)[0], by_key(own, evidence * behind[:-1] / behind[-1]))
         return jnp.where(exists, before, behind), behind
 
     last = jnp.ones((states + 1, chains), emission.dtype)
@@ -55,13 +68,13 @@ def scaled(transition: Array, emission: Array, present: Array) -> tuple[Array, D
     log_scale += jnp.where(present, emitted_peak + move_peak, 0).sum(0)
 
     def forth(source: Array, step: Any) -> tuple[Array, Any]:
-        move, evidence, behind, exists = step
-        matrix = (steady if move is None else move)[:-1]
+        own, evidence, behind, exists = step
+        matrix, keyed = matrices(own)[1], by_key(own, source)
         evidence = jnp.where(exists, evidence / behind[-1], 0)
         ahead = evidence * behind[:-1]
-        after = jnp.where(exists, _apply(matrix.swapaxes(0, 1), source) * evidence, source)
+        after = jnp.where(exists, _apply(matrix, keyed) * evidence, source)
         pairs = (
-            matmul(source, ahead.T)[..., None] if matrix.shape[-1] == 1 else source[:, None] * ahead
+            matmul(keyed, ahead.T)[..., None] if matrix.shape[-1] == 1 else keyed[:, None] * ahead
         )
         return after, (after * behind[:-1], pairs)
 
@@ -72,12 +85,12 @@ def scaled(transition: Array, emission: Array, present: Array) -> tuple[Array, D
 
         inputs = varying, emitted, behinds, there
         _, (posterior, pairs) = cut.scan(
-            forth, first / openings[:-1, :chains], inputs, False, weighed
+            forth, first / openings[:-1, :chains], inputs, False, weighed, cut.has_more(there)
         )
-        if varying is not None:
+        if varying is not None and keys is None:
             pairs = jnp.moveaxis(cut.together(pairs), -2, 0)
         else:
-            pairs = pairs.sum(0).reshape(1, states, states, -1, moves.shape[-1]).sum(-2)
+            pairs = pairs.sum(0).reshape(len(moves), states, states, -1, moves.shape[-1]).sum(-2)
         pairs = pairs if moves.shape[-1] > 1 else pairs.sum(-1, keepdims=True)
         return cut.together(posterior).swapaxes(0, 1), pairs * moves
 
@@ -110,6 +123,11 @@ class _Pieces:
         series = jnp.moveaxis(series.reshape(self.steps, *lead, self.count, self.chains), 0, -2)
         return series.reshape(*lead, -1, self.chains)[..., : self.length, :]
 
+    def has_more(self, there: Array) -> Array:
+        """Whether any step is present in each piece or a later one."""
+        marks = there.any(0).reshape(self.count, self.chains)
+        return (lax.cumsum(marks.astype(np.int32), reverse=True) > 0).ravel()
+
     def scan(
         self,
         step: Callable[..., Any],
@@ -117,6 +135,7 @@ class _Pieces:
         inputs: Any,
         reverse: bool,
         rescale: Callable[[Array], Array] = lambda entering: entering,
+        matters: Any = True,
     ) -> tuple[Array, Any]:
         """The value that leaves each piece, and the outputs."""
         if self.count == 1:
@@ -133,7 +152,7 @@ class _Pieces:
 
         def disagrees(state: Any) -> Array:
             entering, leaving, _, runs = state
-            apart = (abs(handed_on(leaving) - entering) > tolerance * entering).any()
+            apart = ((abs(handed_on(leaving) - entering) > tolerance * entering) & matters).any()
             return apart & (runs < self.count)
 
         ending = jax.tree.map(lambda x: x[:WARM_UP] if reverse else x[-WARM_UP:], inputs)

@@ -73,12 +73,7 @@ def schedule(group: Group, factors: list[Factor]) -> Schedule:
         return -depth, axis in carried, math.prod(group.sizes[a] for a in touching((axis,))[1])
 
     def entries(axes: frozenset[Axis]) -> int:
-        size = math.prod(
-            group.sizes[a]
-            for a in axes
-            if a != group.rows
-            or (group.links and not any(link.child in axes for link in group.links))
-        )
+        size = math.prod(group.sizes[axis] for axis in axes if axis.kind != Kind.ROWS)
         if size > MAX_TABLE:
             names = sorted({nodes[a].name for a in axes if a in nodes})
             raise ModelError(

@@ -1,13 +1,14 @@
 """Hidden Markov models.
 
 Each takes one sequence, with time on the first axis. With `lengths` (S,) it takes S sequences
-instead, stacked on a new first axis and padded at their ends with anything.
+instead: end to end, as hmmlearn does, or stacked on a new first axis and padded with anything.
 
 The latent site is "state", and its posterior has time first. Beside those of its emission, each
 model has the parameters `initial` (K,) and `transition` (K, K), indexed [from, to].
 """
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
@@ -26,7 +27,9 @@ def gaussian_hmm(
 ) -> None:
     """Each step emits a Gaussian number or vector, with the parameters of `gaussian_mixture`."""
     shape = data_shape(x, shape)
-    emission = gaussians(num_states, shape[1:] if lengths is None else shape[2:], covariance)
+    emission = gaussians(
+        num_states, shape[2:] if _is_stacked(lengths, shape) else shape[1:], covariance
+    )
     _chain("x", emission, x, num_states, lengths, shape)
 
 
@@ -57,6 +60,22 @@ def categorical_hmm(
     _chain("symbols", lambda z: dist.Categorical(emission[z]), symbols, num_states, lengths, shape)
 
 
+def _is_stacked(lengths: Array | None, shape: Shape) -> bool:
+    return lengths is not None and len(shape) > 1 and shape[0] == len(lengths)
+
+
+def _clock(lengths: Array, num_steps: int) -> Array:
+    """For sequences that lie end to end, each step's place in its own."""
+    counts = np.asarray(lengths)
+    if counts.sum() != num_steps or (counts < 0).any() or (counts % 1).any():
+        raise ValueError(
+            f"`lengths` must be whole numbers that add up to the {num_steps} steps of the data, or "
+            f"have one for each padded sequence. There are {len(counts)}, with sum {counts.sum()}."
+        )
+    counts = counts.astype(int)
+    return np.arange(num_steps) - np.repeat(counts.cumsum() - counts, counts)
+
+
 def _chain(
     name: str,
     emission: Emission,
@@ -75,8 +94,9 @@ def _chain(
         numpyro.sample(name, emission(state), obs=observed)
         return state, None
 
-    if lengths is None:
-        scan(step, 0, (jnp.arange(shape[0]), data))
+    if not _is_stacked(lengths, shape):
+        clock = jnp.arange(shape[0]) if lengths is None else _clock(lengths, shape[0])
+        scan(step, 0, (clock, data))
         return
 
     num_sequences, num_steps = shape[:2]

@@ -15,6 +15,8 @@ from jaxem.support.tables import Axis, Kind, Table, total
 from jaxem.terms.base import Statistics, Term
 
 _BOUNDED = "half_line", "interval"
+_OPEN_AT_ZERO = "Exponential", "HalfCauchy", "HalfNormal", "Uniform"
+"""The usual priors on a spread whose density does not vanish with it."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,8 @@ def components_of(description: Description, terms: Sequence[Term]) -> list[Compo
     """Left out is a spread whose parameters all have priors."""
     latents = (term.factor.placed for term in terms if term.site.role == "latent")
     owners = {latent_axis(placed.own): placed for placed in latents}
-    with_prior = {node.name for p in description.priors for node in p.log_prob.reads}
+    holding = (p for p in description.priors if p.distribution not in _OPEN_AT_ZERO)
+    with_prior = {node.name for p in holding for node in p.log_prob.reads}
     bounded = {n for n, p in description.parameters.items() if p.domain in _BOUNDED}
     found = []
     for own in _by_site(terms):

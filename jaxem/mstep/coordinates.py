@@ -1,7 +1,7 @@
 """All parameters as one unconstrained vector."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -36,6 +36,9 @@ class Coordinates:
         pairs = zip(self.charts.values(), values, strict=True)
         parts = [np.full(chart.coordinate_shape, value).ravel() for chart, value in pairs]
         return np.concatenate([[], *parts]).astype(dtype)
+
+    def marks(self, names: Collection[str]) -> np.ndarray:
+        return self._spread((name in names for name in self.charts), bool)
 
     @cached_property
     def edges(self) -> list[np.ndarray]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,9 +12,10 @@ from jaxem.mstep.rules import RULES, Link
 from jaxem.mstep.selection import ZERO, Argument, Selection
 from jaxem.program import Description
 from jaxem.program.sites import Domain, Parameter, Site
+from jaxem.support.thresholds import MOST_NEWTON
 from jaxem.terms.base import Term
 
-Method = Literal["closed form", "least squares", "statistics", "rows", "unused"]
+Method = Literal["closed form", "least squares", "statistics", "rows", "gradient", "unused"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,20 +51,27 @@ class Groups(NamedTuple):
     ratios: list[str]
     on_statistics: list[str]
     on_rows: list[str]
+    by_gradient: list[str]
+    """Too many for Newton's method: the M-step gives their gradient, and the steering a move."""
 
     @staticmethod
     def of(updates: dict[str, Update]) -> "Groups":
-        closed, least_squares, on_statistics, on_rows = (
+        closed, least_squares, on_statistics, on_rows, by_gradient = (
             [name for name, update in updates.items() if update.method == method]
-            for method in ("closed form", "least squares", "statistics", "rows")
+            for method in ("closed form", "least squares", "statistics", "rows", "gradient")
         )
         means = [name for name in closed if updates[name].uses[0].quantity.startswith("mean")]
         ratios = [name for name in closed if name not in means]
-        return Groups(means, least_squares, ratios, on_statistics, on_rows)
+        return Groups(means, least_squares, ratios, on_statistics, on_rows, by_gradient)
 
     @property
     def numerical(self) -> list[str]:
-        return self.least_squares + self.on_statistics + self.on_rows
+        return self.least_squares + self.on_statistics + self.checked
+
+    @property
+    def checked(self) -> list[str]:
+        """Those whose step can overshoot, as only the next pass shows."""
+        return self.on_rows + self.by_gradient
 
 
 class _NoClosedFormError(Exception):
@@ -105,7 +113,18 @@ def choose_updates(
                 quadratic = _is_quadratic(parameter, [argument for argument, _ in reading], priors)
                 method: Method = "least squares" if quadratic else "statistics"
                 updates[name] = Update(method, str(failure), parameter.domain)
-    return updates
+    wide = {name for term in terms if term.factor.is_wide for name in term.parameters}
+    return _within_newtons_reach(description, updates, wide)
+
+
+def _within_newtons_reach(
+    description: Description, updates: dict[str, Update], wide: set[str]
+) -> dict[str, Update]:
+    for method in ("least squares", "statistics", "rows"):
+        names = {name for name, update in updates.items() if update.method == method} - wide
+        if sum(description.parameters[name].value.size for name in names) > MOST_NEWTON:
+            wide = wide | names
+    return {n: replace(u, method="gradient") if n in wide else u for n, u in updates.items()}
 
 
 def _closed_form(

@@ -4,21 +4,24 @@ Where the program provably treats each row alone, a batch is padded to the size 
 that one compiled pass serves them all. Otherwise each shape is compiled for, and is still exact.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxem.mstep.coordinates import Params
 from jaxem.mstep.expectation import Expectations, log_prior
+from jaxem.passes.blocks import on_mesh
+from jaxem.passes.cluster import Cluster, checksum
 from jaxem.passes.cores import EStep, on_cores
 from jaxem.passes.plan import Plan, plan_for
 from jaxem.passes.problem import Bound, Problem, bind, bind_program
 from jaxem.program import batching
 from jaxem.program.read import Constants, Model, read
-from jaxem.support.arrays import clean, float_type, is_array
+from jaxem.support.arrays import clean, float_type, is_array, is_key
 from jaxem.support.compiling import compiled_if_large
 from jaxem.support.errors import DataError, ModelError
 from jaxem.support.frames import (
@@ -28,7 +31,11 @@ from jaxem.support.frames import (
     in_fitted_order,
     require_one_row_order,
 )
+from jaxem.support.steering import on_host
 from jaxem.support.thresholds import SAME_IN_BATCHES
+
+Chooser = Callable[[Problem, int], tuple[np.ndarray, np.ndarray]]
+"""From a batch and its number of rows: some of those, and how many each stands for."""
 
 
 @compiled_if_large()
@@ -59,48 +66,67 @@ def _cut(batch: Any, count: int, rows: np.ndarray) -> list[Any]:
     ]
 
 
+class Arguments(NamedTuple):
+    """One call of the model."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
 class Batches:
-    def __init__(self, model: Model, batches: Iterable[tuple[Any, ...]]) -> None:
+    """In a `cluster`, each process has its own, and the sums are over them all."""
+
+    def __init__(self, model: Model, batches: Iterable[tuple[Any, ...]], cluster: Cluster) -> None:
         if isinstance(batches, Iterator):
             raise DataError(
                 "`batches` is a one-shot iterator, but EM reads the data many times. Pass a list, "
                 "or an object whose `__iter__` starts again."
             )
-        self.model, self.batches = model, batches
+        self.model, self.batches, self.cluster = model, batches, cluster
         self.columns: Columns = ()
-        largest = max(
-            self._cleaned(), key=lambda batch: sum(a.size for a in _arrays(batch)), default=None
-        )
+        marks = [each for own in cluster.of_each(self._read_largest) for each in own]
+        size = np.asarray(sum(cluster.of_each(lambda: self._size(marks))), float_type())
+        bound = bind_program(self.program, self.constants)
+        self.bound: Bound = bound._replace(problem=replace(bound.problem, sample_size=size))
+        """The largest batch, standing for them all in the M-step."""
+
+    def _read_largest(self) -> list[list[Any]]:
+        """Gives the checksums of each batch's arrays."""
+        largest, marks = None, []
+        for batch in self._cleaned():
+            marks.append([None if is_key(a) else checksum(a) for a in _arrays(batch)])
+            largest = max(largest or batch, batch, key=lambda b: sum(a.size for a in _arrays(b)))
         if largest is None:
             raise DataError("`batches` holds no rows.")
         with frame_hint(self.columns):
-            self.program, constants = read(model, largest, {})
-        plan = plan_for(self.program, constants)
-        batching.require_separable(
-            plan.description, self.program.saw_values, self._varying(largest)
-        )
-        self._require_halves_alike(largest, plan, constants)
-        self.largest = largest
-        self.shapes = [array.shape for array in _arrays(largest)]
-        self.dims = batching.row_arguments(plan.description)
-        self.others = _others(largest)
-        sizes = [float(problem.sample_size) for problem in self.problems()]
-        self.count = len(sizes)
-        bound = bind_program(self.program, constants)
-        whole = replace(bound.problem, sample_size=np.asarray(sum(sizes), float_type()))
-        self.bound = Bound(whole, bound.declared, bound.constants)
-        """The largest batch, standing for them all in the M-step."""
+            self.program, self.constants = read(self.model, *largest)
+        self.largest, self.count = largest, len(marks)
+        return marks
 
-    def _cleaned(self) -> Iterator[tuple[Any, ...]]:
+    def _size(self, marks: list[list[Any]]) -> float:
+        """Checks that the batches add up, and gives the sample size of this process's."""
+        plan = plan_for(self.program, self.constants)
+        arrays = _arrays(self.largest)
+        varying = {i for i in range(len(arrays)) if len({tuple(m[i : i + 1]) for m in marks}) > 1}
+        varying = varying if len(marks) > 1 else set(range(len(arrays)))
+        batching.require_separable(plan.description, self.program.saw_values, varying)
+        self._require_halves_alike(self.largest, plan, self.constants)
+        self.shapes, self.others = [array.shape for array in arrays], _others(self.largest)
+        self.dims = batching.row_arguments(plan.description)
+        self._only: list[Problem] = []
+        return sum(float(problem.sample_size) for problem in self.problems())
+
+    def _cleaned(self) -> Iterator[Arguments]:
         for batch in self.batches:
             if not isinstance(batch, tuple):
                 raise DataError(
                     "Each batch must be a tuple of the model's arguments, such as `(x,)`."
                 )
-            self.columns = self.columns or columns_of(self.model.function, batch, {})
-            batch = in_fitted_order(self.model.function, batch, {}, self.columns)[0]
-            require_one_row_order(batch)
-            cleaned = clean(batch)
+            given = batch if isinstance(batch, Arguments) else (batch, {})
+            self.columns = self.columns or columns_of(self.model.function, *given)
+            given = in_fitted_order(self.model.function, *given, self.columns)
+            require_one_row_order(given)
+            cleaned = Arguments(*clean(given))
             if all(array.size for array in _arrays(cleaned)):
                 yield cleaned
 
@@ -117,7 +143,7 @@ class Batches:
                 continue
             halves = (_cut(batch, count, half) for half in np.array_split(np.arange(count), 2))
             try:
-                parts = [read(self.model, _with_arrays(batch, half), {}) for half in halves]
+                parts = [read(self.model, *_with_arrays(batch, half)) for half in halves]
             except (ModelError, DataError):
                 if not self.program.saw_values:
                     continue  # its sizes are arguments of their own, and the graph shows the rest
@@ -125,15 +151,6 @@ class Batches:
             site = batching.differing_site(self.program, parts[0][0])
             if site := site or batching.site_unlike_its_parts(self.program, constants, parts):
                 raise batching.not_separable(site)
-
-    def _varying(self, largest: Any) -> set[int]:
-        """The array arguments that differ between batches; all of them, if there is only one."""
-        arrays, varying, count = dict(enumerate(_arrays(largest))), set(), 0
-        for batch in self._cleaned():
-            own, count = dict(enumerate(_arrays(batch))), count + 1
-            alike = (i for i in arrays if i not in varying)
-            varying |= {i for i in alike if not np.array_equal(own.get(i, ()), arrays[i], True)}
-        return varying if count > 1 else set(arrays)
 
     def _rows(self, batch: Any) -> int | None:
         """How many rows the batch has, if padding it makes it like the largest."""
@@ -158,53 +175,83 @@ class Batches:
     def _problem(self, batch: Any) -> Problem:
         count = self._rows(batch)
         if count is None:
-            return bind(self.model, batch, {}).problem
+            return bind(self.model, *batch).problem.padded
         place, dim = next(iter(self.dims.items()))
         rows = np.arange(self.shapes[place][dim])
         if count < len(rows):
             batch = _with_arrays(batch, self._take(batch, np.minimum(rows, count - 1)))
-        program, constants = read(self.model, batch, {})
+        program, constants = read(self.model, *batch)
         problem = bind_program(program, constants, count).problem
         return replace(problem, filled={problem.plan.parts[0].group.rows: np.int32(count)})  # type: ignore[dict-item]
 
     def problems(self) -> Iterator[Problem]:
-        for number, batch in enumerate(self._cleaned()):
+        """A single batch is in memory anyway, and so is read once."""
+        if self._only:
+            yield from self._only
+            return
+        count = 0
+        for count, batch in enumerate(self._cleaned(), 1):
             try:
-                yield self._problem(batch)
+                problem = self._problem(batch)
             except DataError as error:
-                raise DataError(f"In batch {number}: {error}") from None
-
-    def sample(self, choose: Callable[[Problem, int], np.ndarray]) -> Problem | None:
-        """The rows of each batch that are chosen from its problem and its number of rows.
-
-        None if the batches cannot be joined.
-        """
-        parts = []
-        for batch in self._cleaned():
-            if count := self._rows(batch):
-                like = batch
-                parts.append(self._take(batch, choose(self._problem(batch), count)))
-        if not parts:
-            return None
-        joined = (
-            np.concatenate(each, self.dims[i]) if i in self.dims else each[0]
-            for i, each in enumerate(zip(*parts, strict=True))
-        )
-        return bind(self.model, _with_arrays(like, joined), {}).problem
-
-    def total(self, e_step: EStep, params: Params) -> Expectations:
-        total, shared, count = None, None, 0
-        for problem in self.problems():
-            sums, cells = on_cores(e_step, problem, params), jax.device_get(_cells(problem, params))
-            shared = cells if shared is None else shared
-            _require_alike(problem, (sums.statistics, cells), ((total or sums).statistics, shared))
-            total, count = jax.tree.map(np.add, total, sums) if total else sums, count + 1
-        if total is None or count != self.count:
+                raise DataError(
+                    f"In batch {count - 1}: {error}" if self.count > 1 else error
+                ) from None
+            self._only = [problem] * (self.count == 1)
+            yield problem
+        if count != self.count:
             raise DataError(
                 f"`batches` gave {self.count} batches at first and then {count}. "
                 "It must give the same ones each time."
             )
-        return total
+
+    def sample(self, choose: Chooser) -> tuple[Problem, np.ndarray] | None:
+        """The chosen rows of each batch, and their counts. None if the batches cannot be joined."""
+        own = []
+        for batch in self._cleaned():
+            if count := self._rows(batch):
+                like, (rows, counts) = batch, choose(self._problem(batch), count)
+                own.append((self._take(batch, rows), counts))
+        gathered = self.cluster.gathered(own)
+        if not all(gathered):
+            return None
+        arrays, counts = zip(*(pair for each in gathered for pair in each), strict=True)
+        joined = (
+            np.concatenate(each, self.dims[i]) if i in self.dims else each[0]
+            for i, each in enumerate(zip(*arrays, strict=True))
+        )
+        return bind(self.model, *_with_arrays(like, joined)).problem, np.concatenate(counts)
+
+    def summed(self, function: Callable[[Problem, int], Any]) -> Any:
+        """Each batch is given with a number of its own, and only the first has the prior."""
+
+        def each() -> Iterator[Any]:
+            for place, problem in enumerate(self.problems()):
+                number = place * self.cluster.size + self.cluster.rank
+                yield on_host(function(replace(problem, has_prior=np.bool_(not number)), number))
+
+        return self._added(each, lambda *pair: jax.tree.map(np.add, *pair))
+
+    def _added(self, each: Callable[[], Iterator[Any]], add: Callable[[Any, Any], Any]) -> Any:
+        return functools.reduce(add, self.cluster.of_each(lambda: functools.reduce(add, each())))
+
+    def total(self, e_step: EStep, params: Params) -> Expectations:
+        devices = self.cluster.mesh and self.cluster.mesh.local_mesh
+
+        def each() -> Iterator[Any]:
+            for problem in self.problems():
+                if devices and devices.size > 1:
+                    sums = e_step(on_mesh(problem, devices), params)
+                else:
+                    sums = on_cores(e_step, problem, params)
+                yield on_host((sums, _cells(problem, params)))
+
+        def add(left: Any, right: Any) -> Any:
+            pairs = [(sums.statistics, cells) for sums, cells in (left, right)]
+            _require_alike(self.bound.problem, *pairs)
+            return jax.tree.map(np.add, left[0], right[0]), left[1]
+
+        return self._added(each, add)[0]
 
 
 def _require_alike(problem: Problem, own: Any, first: Any) -> None:

@@ -1,34 +1,27 @@
 """Run a function over the rows in blocks that fit in cache, on one device or several."""
 
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxem.estep.eliminate import Plates
 from jaxem.mstep.coordinates import Params
+from jaxem.passes.partition import block_rows
 from jaxem.passes.plan import Part
 from jaxem.passes.problem import Problem
-from jaxem.program import graph
+from jaxem.passes.stack import Stack
 from jaxem.program.layout import top_member
-from jaxem.support.steering import on_host
-from jaxem.support.tables import Axis, Table, is_table
+from jaxem.support.tables import Axis, Kind, Table, is_table
 from jaxem.terms.base import Cells
 from jaxem.terms.scope import Scope
-
-
-def _block_rows(width: int, has_chain: bool) -> int:
-    """How many rows of this many numbers each to take at once. The CPU's figures are measured."""
-    if jax.default_backend() != "cpu":
-        return max(2, 2**27 // width)
-    if has_chain:
-        # Each step of a chain is a loop's step too, which only many sequences at once repay.
-        return max(2, min(2**22 // width, max(120, 2**19 // width), 504))
-    return max(2, min(2**20 // width, 4088))
 
 
 class Seed(NamedTuple):
@@ -81,11 +74,7 @@ def block_of(
     part, sizes = problem.plan.parts[index], problem.sizes(index)
     scope = replace(problem.scope(params), sizes=sizes)
     links = [
-        (
-            link.child,
-            link.parent,
-            Table(graph.evaluate(link.index, scope.known).ravel(), (link.child,)),
-        )
+        (link.child, link.parent, Table(scope.known[part.owners[link.child]], (link.child,)))
         for link in part.group.links
     ]
     own = scope.table(part.weight, top_member(part.group).dims) if part.weight else Table.of(1.0)
@@ -99,112 +88,127 @@ def block_of(
 def fold(
     problem: Problem, index: int, params: Params, body: Body, width: int, seeds: Any = None
 ) -> tuple[Any, Any]:
-    """Apply `body` to each block of one part."""
-    part = problem.plan.parts[index]
-    rows = part.group.rows
-    if rows is None or not part.is_divisible:
+    """Apply `body` to each block of one part, or of the problem's `share` of it."""
+    if not problem.is_divided(index):
         block = block_of(problem, index, params, seeds)
         if problem.share is not None:  # every share sees such a part, and the first counts it
             block = replace(block, weight=block.weight.map(lambda w: w * (problem.share == 0)))
         return body(block)
-    if problem.mesh is not None and rows in problem.filled:
+    if problem.mesh is not None:
         return _across_devices(problem, index, params, body, width), None
-    count = problem.sizes(index)[rows]
-    blocks = -(-count // _block_rows(width, any(step.chain for step in part.schedule.steps)))
-    blocks += -blocks % problem.shares
-    if blocks == 1:
-        return body(block_of(problem, index, params, seeds))
-    size = -(-count // blocks)
+    if index not in problem.stacks:
+        return _in_blocks(problem, index, params, body, width, seeds, 0)
+
+    def of_stack(number: int, stack: Stack) -> tuple[Any, Any]:
+        def apart(block: Block) -> tuple[Any, Any]:  # so that no two blocks share their draws
+            return body(replace(block, position=block.position * len(stacks) + number))
+
+        own, own_seeds = problem.of_stack(index, stack), _on_tables(stack.gathered, seeds)
+        return _in_blocks(own, index, params, apart, width, own_seeds, stack.blocks)
+
+    def joined(*tables: Table) -> Table:
+        axes, sizes = tables[0].axes, tables[0].sizes | problem.sizes(index)
+        whole = Table(jnp.zeros([sizes[axis] for axis in axes], tables[0].values.dtype), axes)
+        for stack, table in zip(stacks, tables, strict=True):
+            whole = stack.scattered(table, whole)
+        return whole
+
+    stacks = problem.stacks[index]
+    sums, tables = zip(*(of_stack(*pair) for pair in enumerate(stacks)), strict=True)
+    return jax.tree.map(lambda *each: sum(each), *sums), _on_tables(joined, *tables)
+
+
+def _block_sizes(problem: Problem, index: int, width: int, blocks: int) -> dict[Axis, int]:
+    """The length of a block along each axis of rows. `blocks` is their number, if that is set."""
+    part, sizes = problem.plan.parts[index], problem.sizes(index)
+    counts = {axis: size for axis, size in sizes.items() if axis.kind == Kind.ROWS}
+    if blocks:
+        return {axis: count // blocks for axis, count in counts.items()}
+    ((rows, count),) = counts.items()
+    blocks = -(-count // block_rows(part, math.ceil(width * problem.shortening(index))))
+    size = max(2, -(-count // (blocks + -blocks % problem.shares)))
     # An odd number of cache lines, since rows a power of two apart evict each other.
-    size = min(size + (8 - size) % 16, count) if size > 64 else size
-    blocks = -(-count // size // problem.shares)
-    first = 0 if problem.share is None else problem.share * blocks
+    return {rows: min(size + (8 - size) % 16 * (size > 64), count)}
+
+
+def _in_blocks(
+    problem: Problem, index: int, params: Params, body: Body, width: int, seeds: Any, blocks: int
+) -> tuple[Any, Any]:
+    rows, counts = problem.plan.parts[index].group.rows, problem.sizes(index)
+    sizes = _block_sizes(problem, index, width, blocks)
+    assert rows is not None
+
+    def along_rows(table: Table) -> Table:
+        return table if sizes.keys() & table.axes else table.spread([rows], sizes)
+
+    if sizes[rows] == counts[rows] and problem.shares == 1:
+        sums, tables = body(block_of(problem, index, params, seeds))
+        return sums, _on_tables(along_rows, tables)
+
+    def start(i: Array, axis: Axis) -> Array:
+        """The last block overlaps the one before, and the rows seen twice get no weight."""
+        return jnp.minimum(i * sizes[axis], counts[axis] - sizes[axis])
+
+    def cut(i: Array, axis: Axis, array: Array, dim: int) -> Array:
+        return lax.dynamic_slice_in_dim(array, start(i, axis), sizes[axis], dim)
 
     @jax.jit
     @jax.checkpoint
     def visit(i: Array) -> tuple[Any, Any]:
-        # The last block overlaps the one before, and the rows seen twice get no weight.
-        start = jnp.minimum(i * size, count - size)
+        def of_block(table: Table) -> Table:
+            for axis in sizes.keys() & table.axes:
+                table = Table(cut(i, axis, table.values, table.axes.index(axis)), table.axes)
+            return table
 
-        def cut(array: Array, dim: int) -> Array:
-            return lax.dynamic_slice_in_dim(array, start, size, dim)
-
-        own = _on_tables(
-            lambda t: t.map(lambda v: cut(v, v.ndim - 1)) if rows in t.axes else t, seeds
-        )
-        block = block_of(_from_row(problem.along(rows, cut, size), start), index, params, own, i)
-        fresh = Table(start + jnp.arange(size) >= i * size, (rows,))
+        own = replace(problem, filled={a: n - start(i, rows) for a, n in problem.filled.items()})
+        for axis, size in sizes.items():
+            own = own.along(axis, functools.partial(cut, i, axis), size)
+        block = block_of(own, index, params, _on_tables(of_block, seeds), i)
+        fresh = Table(start(i, rows) + jnp.arange(sizes[rows]) >= i * sizes[rows], (rows,))
         sums, tables = body(replace(block, weight=block.weight * fresh))
-        return sums, _on_tables(lambda table: table.spread([rows], {rows: size}), tables)
+        return sums, _on_tables(along_rows, tables)
 
-    def add(i: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+    def add(carry: tuple[Any, Any], i: Array) -> tuple[Any, None]:
+        def join(whole: Table, own: Table) -> Table:
+            place = start(i, own.axes[-1]), len(own.axes) - 1
+            return whole.map(lambda a: lax.dynamic_update_slice_in_dim(a, own.values, *place))
+
         sums, tables = visit(i)
-        start = jnp.minimum(i * size, count - size)
-        joined = jax.tree.map(
-            lambda a, b: lax.dynamic_update_slice_in_dim(a, b, start, a.ndim - 1), carry[1], tables
-        )
-        return jax.tree.map(jnp.add, carry[0], sums), joined
+        return (jax.tree.map(jnp.add, carry[0], sums), _on_tables(join, carry[1], tables)), None
+
+    def blank(like: Table) -> Table:
+        return like.map(lambda a: jnp.zeros((*a.shape[:-1], counts[like.axes[-1]]), a.dtype))
 
     sums, tables = jax.eval_shape(visit, jnp.zeros((), int))
-    empty = (
-        jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), sums),
-        jax.tree.map(lambda a: jnp.zeros((*a.shape[:-1], count), a.dtype), tables),
-    )
+    empty = jax.tree.map(jnp.zeros_like, sums), _on_tables(blank, tables)
+    each = -(-counts[rows] // sizes[rows] // problem.shares)
+    order = (0 if problem.share is None else problem.share * each) + jnp.arange(each)
     # Backwards, so that a row which is seen twice is joined from the block in which it counts.
-    order = first + jnp.arange(blocks)
-    return lax.scan(lambda carry, i: (add(i, carry), None), empty, order, reverse=True)[0]
+    return lax.scan(add, empty, order, reverse=True)[0]
 
 
-def _on_tables(function: Callable[[Table], Table], tree: Any) -> Any:
-    return jax.tree.map(function, tree, is_leaf=is_table)
+def _on_tables(function: Callable[..., Table], *trees: Any) -> Any:
+    return jax.tree.map(function, *trees, is_leaf=is_table)
 
 
-def _from_row(problem: Problem, start: Array) -> Problem:
-    """For a problem that was cut to the rows from `start` on, how many of them are real."""
-    return replace(problem, filled={axis: count - start for axis, count in problem.filled.items()})
+def on_mesh(problem: Problem, mesh: jax.sharding.Mesh) -> Problem:
+    """The problem on every device of a mesh, each of which will take its share of the blocks."""
 
-
-def _specs(problem: Problem) -> Problem:
-    """The problem with each array replaced by how it is split over the mesh."""
-    specs = jax.tree.map(lambda _: PartitionSpec(), problem)
-    for axis, size in problem.resized:
-        specs = specs.along(
-            axis, lambda _, dim: PartitionSpec(*[None] * dim, problem.mesh.axis_names), size
-        )
-    return specs
-
-
-def shard(problem: Problem, mesh: jax.sharding.Mesh) -> Problem:
-    """Share the rows out over a mesh, repeating the last one with no weight to make them divide."""
-    problem = on_host(problem.extended(lambda rows, _: rows + -rows % mesh.size))
-    problem = replace(problem, mesh=mesh)
-
-    def place(array: Any, spec: PartitionSpec) -> Array:
+    def place(array: Any) -> Array:
         if isinstance(array, jax.core.Tracer):
             return array
-        return jax.make_array_from_callback(
-            array.shape, NamedSharding(mesh, spec), array.__getitem__
-        )
+        array, everywhere = np.asarray(array), NamedSharding(mesh, PartitionSpec())
+        return jax.make_array_from_callback(array.shape, everywhere, array.__getitem__)
 
-    return jax.tree.map(place, problem, _specs(problem))
+    return replace(jax.tree.map(place, problem), mesh=mesh)
 
 
 def _across_devices(problem: Problem, index: int, params: Params, body: Body, width: int) -> Any:
-    mesh, rows = problem.mesh, problem.plan.parts[index].group.rows
-    assert rows is not None
+    mesh, whole = problem.mesh, PartitionSpec()
 
-    def on_device(local: Problem) -> Any:
-        sizes = tuple((axis, size // mesh.size) for axis, size in problem.resized)
-        start = lax.axis_index(mesh.axis_names) * dict(sizes)[rows]
-        local = _from_row(replace(local, mesh=None, resized=sizes), start)
-        sums, _ = fold(local, index, params, body, width)
-        return lax.psum(sums, mesh.axis_names)
+    def on_device(own: Problem) -> Any:
+        own = replace(own, mesh=None, shares=mesh.size, share=lax.axis_index(mesh.axis_names))
+        return lax.psum(fold(own, index, params, body, width)[0], mesh.axis_names)
 
-    split = jax.shard_map(
-        on_device,
-        mesh=mesh,
-        in_specs=(_specs(problem),),
-        out_specs=PartitionSpec(),
-        check_vma=False,
-    )
+    split = jax.shard_map(on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
     return split(problem)

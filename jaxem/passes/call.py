@@ -64,6 +64,8 @@ class Call:
     """If this is one batch that stands for many, their sample size. Its rows answer no query."""
     num_params: int | None = None
     """For such a batch, the count from them all."""
+    batches: Batches | None = None
+    """Those batches. A pickle or a transformation leaves them behind."""
 
     @staticmethod
     def of(model: Model, args: Any, kwargs: Any, fitted: Columns = ()) -> "Call":
@@ -88,8 +90,14 @@ class Call:
 
     @staticmethod
     def standing_for(batches: Batches, num_params: int) -> "Call":
-        call, size = Call.of(batches.model, batches.largest, {}), batches.bound.problem.sample_size
-        return replace(call, columns=batches.columns, total_size=float(size), num_params=num_params)
+        call, size = Call.of(batches.model, *batches.largest), batches.bound.problem.sample_size
+        return replace(
+            call,
+            columns=batches.columns,
+            total_size=float(size),
+            num_params=num_params,
+            batches=batches,
+        )
 
     def __reduce__(self) -> Any:
         """Graphs and compiled code stay behind, and the model is read again on loading."""
@@ -98,7 +106,7 @@ class Call:
         kept = self.skeleton
         shapes = [node.shape for node in kept.constants[1:]]
         rest = kept.tree, kept.others, kept.dtype, kept.fingerprint, shapes
-        return _loaded, (replace(self, skeleton=None, read=None).__dict__, *rest)
+        return _loaded, (replace(self, skeleton=None, read=None, batches=None).__dict__, *rest)
 
     @property
     def has_rows(self) -> bool:
@@ -211,5 +219,5 @@ jax.tree_util.register_dataclass(
     Call,
     ["arrays", "closed_over"],
     ["model", "skeleton", "columns", "total_size", "num_params"],
-    ["read"],
+    ["read", "batches"],
 )

@@ -1,6 +1,7 @@
 """One pass shared among the CPU's cores, which XLA leaves idle on cache-sized blocks."""
 
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -21,13 +22,18 @@ WIDE = 64
 """With this many statistics a row, a pass is mostly matrix products, which XLA shares itself."""
 
 
+def num_cores() -> int:
+    """Those that this process may run on. Only Linux can narrow them."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def useful_cores(problem: Problem) -> int:
     is_direct = not under_transform() and problem.mesh is None and jax.default_backend() == "cpu"
     wide = any(t.has_fast_form and t.width(True) >= WIDE * t.steps for t in problem.plan.terms)
-    undivided = (i for i, part in enumerate(problem.plan.parts) if not part.is_divisible)
+    undivided = (i for i in range(len(problem.plan.parts)) if not problem.is_divided(i))
     if not is_direct or wide or sum(map(problem.work_in, undivided)) > WORK_PER_CORE / 100:
         return 1
-    return max(1, min(os.cpu_count() or 1, MAX_CORES, problem.work // WORK_PER_CORE))
+    return max(1, min(num_cores(), MAX_CORES, problem.work // WORK_PER_CORE))
 
 
 EStep = Callable[[Problem, Params], Expectations]

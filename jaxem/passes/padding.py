@@ -65,21 +65,31 @@ def _outline(plan: Plan) -> Hashable:
 
 def _of_part(part: Part, plan: Plan) -> Any:
     group = part.group
-    sizes = {axis: n for axis, n in group.sizes.items() if axis not in plan.divisible_rows}
-    links = [(link.child, link.parent, link.index) for link in group.links]
+    sizes = {axis: n for axis, n in group.sizes.items() if axis not in plan.plain_rows}
+    links = [(link.child, link.parent, part.owners[link.child]) for link in group.links]
     layout = group.rows, group.units, sizes, links, part.is_divisible
     return layout, part.schedule, part.weight, list(map(_of_term, part.terms))
 
 
 def _of_term(term: Term) -> Any:
     factor, site = term.factor, term.site
-    own = [getattr(factor, f.name) for f in fields(factor) if f.name not in ("placed", "keys")]
+    apart = "placed", "keys", "key_values"
+    own = [getattr(factor, f.name) for f in fields(factor) if f.name not in apart]
     # Of a site's full-size arrays, a pass reads only the shapes of their events.
     arrays, static = jax.tree.flatten(replace(site, shape=()))
     events = [node.shape[len(factor.dims) :] for node in arrays]
     latents = [(z.settings["low"], z.settings["size"]) for z in factor.placed.latents]
     layout = factor.dims, factor.placed.plates, term.latents, term.axes, term.shape
-    return own, list(factor.keys.items()), static, events, latents, layout, has_covariates(factor)
+    return (
+        own,
+        list(factor.keys.items()),
+        list(factor.key_values.items()),
+        static,
+        events,
+        latents,
+        layout,
+        has_covariates(factor),
+    )
 
 
 def _of_update(name: str, update: Update, plan: Plan) -> Any:

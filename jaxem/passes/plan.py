@@ -13,14 +13,13 @@ from jaxem.program import Description, describe_program, graph
 from jaxem.program.graph import Node
 from jaxem.program.layout import Group, top_member
 from jaxem.program.read import Constants, Program
-from jaxem.program.rows import one_row
-from jaxem.support.errors import ModelError
+from jaxem.program.rows import one_row, owner_of_row
 from jaxem.support.tables import Axis
 from jaxem.terms import term_of
 from jaxem.terms.base import Term
 
-MAX_NUMERICAL = 4096
-"""The most parameter entries that share one Newton step."""
+FEW_ROWS = 4096
+"""Work on all of these costs little, even if each block repeats it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,20 +33,26 @@ class Part:
     """The frequency weight of one row."""
 
     @functools.cached_property
+    def owners(self) -> dict[Axis, Node]:
+        """For each axis in long format, a variable for the owner of a row."""
+        return {link.child: owner_of_row(link.index, link.child) for link in self.group.links}
+
+    @functools.cached_property
     def nodes(self) -> list[Node]:
         own = [node for term in self.terms for node in term.factor.nodes]
-        return jax.tree.leaves((own, [link.index for link in self.group.links], self.weight))
+        return jax.tree.leaves((own, self.owners, self.weight))
 
     @functools.cached_property
     def is_divisible(self) -> bool:
         """Whether a block of rows can be taken without work on all the others."""
-        if self.group.rows is None or self.group.links:
+        rows, sizes = self.group.rows, self.group.sizes
+        if rows is None or any(link.parent != rows for link in self.group.links):
             return False
-        count = self.group.sizes[self.group.rows]
+        counts = {sizes[axis] for axis in (rows, *self.owners) if sizes[axis] > FEW_ROWS}
         fitted = (
             node for node in graph.walk(self.nodes, _is_variable) if graph.variables(node, "param")
         )
-        return count <= 4096 or not any(count in node.shape for node in fitted)
+        return not counts or all(counts.isdisjoint(node.shape) for node in fitted)
 
     @functools.cached_property
     def careful_width(self) -> int:
@@ -67,6 +72,8 @@ class Plan:
     description: Description
     parts: list[Part]
     updates: dict[str, Update]
+    queried: tuple[Node, ...] = ()
+    """What a query reads of each row, besides what any pass does."""
 
     @functools.cached_property
     def terms(self) -> list[Term]:
@@ -81,16 +88,17 @@ class Plan:
         return components_of(self.description, self.terms)
 
     @functools.cached_property
-    def divisible_rows(self) -> dict[Axis, Part]:
-        """The axes of rows that can be padded and shared out."""
-        whole = {axis for part in self.parts if not part.is_divisible for axis in part.group.sizes}
+    def plain_rows(self) -> dict[Axis, Part]:
+        """The axes of rows that can be padded."""
+        others = (p for p in self.parts if p.group.links or not p.is_divisible)
+        whole = {axis for part in others for axis in part.group.sizes}
         return {p.group.rows: p for p in self.parts if p.group.rows and p.group.rows not in whole}
 
     @functools.cached_property
     def inputs(self) -> list[Node]:
         """What a pass reads of the data: `row` variables, and arrays that all rows share."""
         priors = [(prior.log_prob, prior.arguments) for prior in self.description.priors]
-        roots = [part.nodes for part in self.parts], priors
+        roots = [part.nodes for part in self.parts], priors, self.queried
         outermost = graph.frontier(roots, lambda node: node.op == "row" or not node.reads)
         return [
             n for n in outermost if n.op == "row" or any(m.op == "constant" for m in graph.walk(n))
@@ -122,12 +130,4 @@ def _plan(description: Description, selections: tuple[Selection | None, ...]) ->
     parts, prober = _parts(description)
     terms = [term for part in parts for term in part.terms]
     updates = choose_updates(description, terms, prober.arguments, selections)
-    for method in ("least squares", "statistics", "rows"):
-        names = [name for name, update in updates.items() if update.method == method]
-        count = sum(description.parameters[name].value.size for name in names)
-        if count > MAX_NUMERICAL:
-            raise ModelError(
-                f"{count} values in {', '.join(map(repr, names))} need one Newton step, too large "
-                f"for the limit of {MAX_NUMERICAL}, because {updates[names[0]].reason}. Use SVI."
-            )
     return Plan(description, parts, updates)

@@ -86,11 +86,11 @@ def log_densities(block: Block) -> list[Density]:
         rows = Rows(term, block.scope)
         table, statistics = term.log_density(coefficients, rows, block.fast)
         base = rows.base()
-        potential = Potential(table + base if base else table)
+        potential = Potential(table + base if base else table, key=term.key_of_table(rows))
         if term.site.role == "latent" and rows.mask:
             uniform = -math.log(term.factor.placed.own.settings["size"])
             exposed = rows.table(term.factor.exposed) if term.factor.exposed else None
-            potential = Potential(potential.table, rows.mask, uniform, exposed)
+            potential = potential._replace(present=rows.mask, uniform=uniform, exposed=exposed)
         densities.append(Density(potential, statistics))
     return densities
 

@@ -3,8 +3,8 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,24 +14,30 @@ from jax import Array
 from jaxem.mstep.charts import CHARTS
 from jaxem.mstep.coordinates import Coordinates, Params
 from jaxem.passes import padding
+from jaxem.passes.partition import stacks_of
 from jaxem.passes.plan import Part, Plan, plan_for
+from jaxem.passes.stack import NOWHERE, Stack
 from jaxem.program import graph
 from jaxem.program.graph import Node
 from jaxem.program.read import Constants, Model, Program, read
 from jaxem.support.arrays import extended, held, is_traced, under_transform
 from jaxem.support.compiling import compiled_if_large
 from jaxem.support.steering import on_host, xp
-from jaxem.support.tables import Axis, Table, is_table
+from jaxem.support.tables import Axis, Kind, Table, is_table
 from jaxem.terms.scope import Scope
 
+if TYPE_CHECKING:
+    from jaxem.passes.batches import Batches
 
-@jax.tree_util.register_dataclass
+T = TypeVar("T")
+
+
 @dataclass(frozen=True)
 class Problem:
-    plan: Plan = field(metadata={"static": True})
-    resized: tuple[tuple[Axis, int], ...] = field(metadata={"static": True})
+    plan: Plan
+    resized: tuple[tuple[Axis, int], ...]
     """Axes whose length is no longer that of the traced program."""
-    mesh: Any = field(metadata={"static": True})
+    mesh: Any
     data: list[Array]
     """The value of each of `plan.inputs`."""
     counts: list[Table | None]
@@ -45,22 +51,64 @@ class Problem:
     """For each padded axis, how many of its rows are real."""
     ties: dict[int, Table] = field(default_factory=dict)
     """By part, how many rows are the same as each, where that is known and matters."""
-    shares: int = field(default=1, metadata={"static": True})
+    stacks: dict[int, list[Stack]] = field(default_factory=dict)
+    """By part, its uneven units as a pass takes them."""
+    shares: int = 1
     share: Any = None
     """Which of that many equal runs of blocks a pass is to take."""
+    has_prior: Any = None
+    """If given, whether `evaluate` counts the prior, as it must for only one of the batches."""
+    batches: "Batches | None" = None
+    """Those that it stands for. Compiled code does not see them."""
+
+    def summed(self, function: Callable[["Problem", int], T]) -> T:
+        """Over all the data. The function is given each batch, and a number of its own."""
+        return self.batches.summed(function) if self.batches else on_host(function(self.padded, 0))
 
     def sizes(self, part: int) -> dict[Axis, int]:
         own = self.plan.parts[part].group.sizes
         return own | {axis: size for axis, size in self.resized if axis in own}
 
+    def is_divided(self, index: int) -> bool:
+        """Whether a pass can take a part in blocks."""
+        part = self.plan.parts[index]
+        return part.is_divisible and (not part.group.links or index in self.stacks)
+
+    def of_stack(self, index: int, stack: Stack) -> "Problem":
+        """One stack of a part, as a problem in which nothing else is to be read."""
+        rows = self.plan.parts[index].group.rows
+        assert rows is not None
+        is_real = Table(stack.positions[rows] < self.filled.get(rows, NOWHERE), (rows,))
+        counts = stack.gathered(self.counts[index] or Table.of(1.0)) * is_real
+        return replace(
+            self,
+            data=[a if own is None else own for a, own in zip(self.data, stack.data, strict=True)],
+            resized=tuple(sorted((dict(self.resized) | stack.sizes).items())),
+            counts=[counts if i == index else None for i in range(len(self.counts))],
+            ties={index: stack.gathered(self.ties[index])} if index in self.ties else {},
+            filled={},
+            stacks={},
+        )
+
+    def shortening(self, index: int) -> float:
+        """The share that is left of a part's steps."""
+        traced, sizes = self.plan.parts[index].group.sizes, self.sizes(index)
+        return math.prod(sizes[a] / traced[a] for a in sizes if a.kind == Kind.TIME)
+
     def work_in(self, index: int) -> int:
         """About how many numbers one pass over a part computes."""
-        part = self.plan.parts[index]
-        sizes = part.group.sizes
-        shrunk = math.prod(size / sizes[axis] for axis, size in self.resized if axis in sizes)
-        return math.ceil(
-            part.careful_width * (sizes[part.group.rows] if part.group.rows else 1) * shrunk
-        )
+        part, sizes = self.plan.parts[index], self.sizes(index)
+        stacks = [sizes | stack.sizes for stack in self.stacks.get(index, ())] or [sizes]
+
+        def units(own: dict[Axis, int]) -> float:
+            rows = max((size for axis, size in own.items() if axis.kind == Kind.ROWS), default=1)
+            return rows * math.prod(
+                own[a] / part.group.sizes[a] for a in own if a.kind == Kind.TIME
+            )
+
+        cells = sum(term.num_statistics for term in part.terms)
+        each = part.careful_width + sum(term.products for term in part.terms)
+        return max(math.ceil(each * sum(map(units, stacks))), cells)
 
     @functools.cached_property
     def work(self) -> int:
@@ -107,10 +155,18 @@ class Problem:
                 values = xp.moveaxis(on_host(array), along[axis], -1)
                 yield values.reshape(-1, values.shape[-1])
 
+    def reading(self, nodes: Sequence[Node], constants: Constants) -> "Problem":
+        """A problem as it was bound, with the data for these further nodes on one row."""
+        plan, known = replace(self.plan, queried=tuple(nodes)), self.scope({}).known
+        data = [
+            known[n] if n in known else graph.evaluate(_source(n), constants) for n in plan.inputs
+        ]
+        return replace(self, plan=plan, data=data)
+
     def extended(self, length: Callable[[int, Part], int]) -> "Problem":
         """With more rows, of no weight. `length` gives their new number from the present one."""
         problem = self
-        for axis, part in self.plan.divisible_rows.items():
+        for axis, part in self.plan.plain_rows.items():
             count = dict(self.resized).get(axis, part.group.sizes[axis])
             size = length(count, part)
             problem = problem.along(axis, functools.partial(extended, length=size), size)
@@ -119,18 +175,23 @@ class Problem:
 
     @property
     def padded(self) -> "Problem":
-        """The same problem in a form whose compiled code others share. See `padding`."""
+        """The same problem as a pass takes it. See `padding` and `partition`."""
         return self if under_transform() else self._padded
 
     @functools.cached_property
     def _padded(self) -> "Problem":
         problem = self.extended(lambda rows, part: padding.capacity(rows, part.careful_width))
-        return replace(problem, plan=padding.shared(self.plan))
+        return replace(problem, plan=padding.shared(self.plan), stacks=stacks_of(self))
 
     def trimmed(self, array: Array, dims: Sequence[Axis | None]) -> Array:
         """An array that was computed on `padded`, without the padding."""
         sizes = {a: n for i in range(len(self.plan.parts)) for a, n in self.sizes(i).items()}
         return on_host(array)[*(slice(axis and sizes.get(axis)) for axis in dims), ...]
+
+
+_STATIC = "plan", "resized", "mesh", "shares"
+_ARRAYS = [f.name for f in fields(Problem) if f.name not in (*_STATIC, "batches")]
+jax.tree_util.register_dataclass(Problem, _ARRAYS, _STATIC, ["batches"])
 
 
 class Bound(NamedTuple):

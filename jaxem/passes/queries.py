@@ -51,6 +51,8 @@ def by_row(
     choice: Choice = Choice(),
 ) -> Any:
     """Tables that are read from each block's posterior, joined along the rows."""
+    if not problem.plan.parts[index].group.links:  # a stack would leave out the masked steps
+        problem = replace(problem, stacks={})
     return _pass(problem, index, params, lambda posterior: (None, read(posterior)), choice)[1]
 
 
@@ -69,6 +71,7 @@ def evaluate(problem: Problem, params: Params, careful: bool) -> tuple[Array, Ar
     """The log-likelihood and the objective. Only the careful form can be differentiated."""
     log_likelihood = reported(_total(problem, params, lambda p: p.log_likelihood, careful))
     prior = log_prior(problem.plan.description.priors, problem.scope(params))
+    prior = prior if problem.has_prior is None else jnp.where(problem.has_prior, prior, 0)
     return log_likelihood, log_likelihood + reported(prior)
 
 
@@ -185,10 +188,11 @@ def join_steps(members: list[Placed], arrays: list[Array]) -> Array:
     return jnp.concatenate([arrays[0][None], *arrays[1:]])
 
 
-def _marginals(problem: Problem, params: Params, name: str, choice: Choice) -> Array:
-    """A latent's posterior or chosen value, in the site's shape. NaN or -1 where impossible."""
-    is_chosen = choice.mode in ("max", "draw")
-    index, members = latent_sites(problem.plan)[name]
+def _marginals(
+    problem: Problem, params: Params, index: int, names: list[str], choice: Choice
+) -> dict[str, Array]:
+    """Posteriors or chosen values of one part's latents. NaN or -1 where impossible."""
+    is_chosen, sites = choice.mode in ("max", "draw"), latent_sites(problem.plan)
 
     def marginal(posterior: Posterior, member: Placed) -> Table:
         axis, along = latent_axis(member.own), [each for each in member.dims if each]
@@ -202,14 +206,17 @@ def _marginals(problem: Problem, params: Params, name: str, choice: Choice) -> A
         table *= Table.of(settings["low"] + jnp.arange(settings["size"]), [axis])
         return table.reduce(jnp.sum, [axis]).map(lambda v: jnp.nan_to_num(v, nan=-1).astype(int))
 
-    tables = by_row(problem, index, params, lambda p: [marginal(p, m) for m in members], choice)
-    arrays = [
-        table.full(
-            [*member.dims, *[latent_axis(member.own)] * (not is_chosen)], problem.sizes(index)
-        )
-        for member, table in zip(members, tables, strict=True)
-    ]
-    return join_steps(members, arrays)
+    def read(posterior: Posterior) -> dict[str, list[Table]]:
+        return {name: [marginal(posterior, member) for member in sites[name][1]] for name in names}
+
+    def in_shape(member: Placed, table: Table) -> Array:
+        values = [] if is_chosen else [latent_axis(member.own)]
+        return table.full([*member.dims, *values], problem.sizes(index))
+
+    return {
+        name: join_steps(sites[name][1], list(map(in_shape, sites[name][1], tables)))
+        for name, tables in by_row(problem, index, params, read, choice).items()
+    }
 
 
 def _trimmed(problem: Problem, name: str, array: Array) -> Array:
@@ -219,7 +226,8 @@ def _trimmed(problem: Problem, name: str, array: Array) -> Array:
 
 @compiled(2, 3)
 def _posterior(problem: Problem, params: Params, name: str, filtered: bool) -> Array:
-    return _marginals(problem, params, name, Choice("filter" if filtered else "sum"))
+    index, choice = latent_sites(problem.plan)[name][0], Choice("filter" if filtered else "sum")
+    return _marginals(problem, params, index, [name], choice)[name]
 
 
 def posterior(problem: Problem, params: Params, name: str, filtered: bool) -> Array:
@@ -241,8 +249,12 @@ def posterior(problem: Problem, params: Params, name: str, filtered: bool) -> Ar
 @compiled()
 def _assignment(problem: Problem, params: Params, key: Any) -> dict[str, Array]:
     choice = Choice("max" if key is None else "draw", key)
-    sites = latent_sites(problem.plan).items()
-    return {name: _marginals(problem, params, name, choice.fold_in(i)) for name, (i, _) in sites}
+    sites = latent_sites(problem.plan)
+    found: dict[str, Array] = {}
+    for index in dict.fromkeys(index for index, _ in sites.values()):
+        names = [name for name in sites if sites[name][0] == index]
+        found |= _marginals(problem, params, index, names, choice.fold_in(index))
+    return found
 
 
 def assignment(problem: Problem, params: Params, key: Any) -> dict[str, Array]:

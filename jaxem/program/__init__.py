@@ -12,12 +12,13 @@ from jaxem.program.checks import Check, covariate_checks, unmasked, value_checks
 from jaxem.program.covariates import with_safe_covariates
 from jaxem.program.factors import Factor, factor_of
 from jaxem.program.flags import Settled, settled_conditions, with_conditions
+from jaxem.program.gaps import most_gaps
 from jaxem.program.graph import Node
 from jaxem.program.indices import index_checks
 from jaxem.program.jaxprs import derive
 from jaxem.program.layout import Group, Placed, hold_units
 from jaxem.program.masks import exposed, mask_checks
-from jaxem.program.read import Constants, Program, may_hold_nan
+from jaxem.program.read import Constants, Program
 from jaxem.program.roles import Role, classify
 from jaxem.program.sites import Parameter, Site
 from jaxem.program.units import sample_size, unit_checks
@@ -40,12 +41,12 @@ class Description:
 
 def describe_program(program: Program, constants: Constants) -> Description:
     vectors = (s for s in program.unpack()[1] if s.family and s.family.name == "MultivariateNormal")
-    gappy = frozenset(s.name for s in vectors if may_hold_nan(s.value, constants))
+    gappy = frozenset((s.name, most_gaps(s, constants)) for s in vectors)
     return _describe(program, gappy, settled_conditions(program, constants))
 
 
 @functools.lru_cache(maxsize=64)
-def _describe(program: Program, gappy: frozenset[str], settled: Settled) -> Description:
+def _describe(program: Program, gappy: frozenset[tuple[str, int]], settled: Settled) -> Description:
     declared, sites = with_conditions(program.unpack(), settled)
     parameters = {parameter.name: parameter for parameter in declared}
     priors, groups, roles = classify(parameters, sites, program.latents)
@@ -59,7 +60,8 @@ def _describe(program: Program, gappy: frozenset[str], settled: Settled) -> Desc
     read = {member: exposed(group, member) for group in groups for member in group.members}
 
     def factor(member: Placed, group: Group) -> Factor:
-        gaps, nan = member.site.name in gappy, poison(member.site, parameters)
+        gaps = max((most for name, most in gappy if name == member.site.name), default=0)
+        nan = poison(member.site, parameters)
         return with_safe_covariates(factor_of(member, group, gaps, nan, read[member]))
 
     def with_poison(prior: Site) -> Site:

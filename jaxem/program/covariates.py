@@ -17,7 +17,7 @@ from jaxem.program.sites import Site
 def covariates(factor: Factor) -> list[Node]:
     """The row data that a site's distribution reads."""
     own = graph.variables((factor.x, factor.mask), "row") if factor.site.family else []
-    found = graph.variables((factor.row, factor.trials, list(factor.keys)), "row")
+    found = graph.variables((factor.row, factor.trials, factor.indices), "row")
     return [node for node in found if node not in own or node in graph.variables(factor.trials)]
 
 

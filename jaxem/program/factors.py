@@ -19,12 +19,13 @@ from jaxem.program.algebra import affine, magnitude
 from jaxem.program.graph import Node
 from jaxem.program.jaxprs import derive, is_guard
 from jaxem.program.layout import Group, Placed, latent_axis
-from jaxem.program.lookups import keys_of
-from jaxem.program.rows import one_row
+from jaxem.program.lookups import bare_index, keys_of, lookups
+from jaxem.program.rows import one_row_along
 from jaxem.program.sites import Site
 from jaxem.support.arrays import float_type
 from jaxem.support.errors import ModelError
 from jaxem.support.tables import Axis, Dims, Kind
+from jaxem.support.thresholds import MOST_NEWTON, MOST_NEWTON_IN_LAYERS
 
 MAX_DESIGN = 256
 """The widest regression design, in outputs times coefficients, whose moments are kept."""
@@ -48,6 +49,8 @@ class Factor:
     """The distribution's arguments that do not vary by row, and `local`, which `row` reads."""
     keys: dict[Node, int] = field(default_factory=dict)
     """Data that indexes the cells, with the number of values that each can take."""
+    key_values: dict[Node, Node] = field(default_factory=dict)
+    """For a key that a latent picks from the row's data, how it is computed."""
     local: Node | None = None
     """A variable that stands for `cells["local"]` in `row`."""
     row: Node | None = None
@@ -56,11 +59,13 @@ class Factor:
     """If the parameters reach a log density only through its family's arguments, those."""
     is_lumped: bool = False
     """Whether the log density has fewer elements than parameters, as a summed `factor` has."""
+    is_wide: bool = False
+    """Whether `local` is too large for a pass to sum its curvature."""
     design: Node | None = None
     magnitude: Node | None = None
     """The size of the terms whose sum is the log density."""
-    gaps: bool = False
-    """Whether part of an event may be missing."""
+    gaps: int = 0
+    """A bound on the missing entries of an event that is partly present; its size if unknown."""
     poison: Node | None = None
     """NaN where the parameters make an argument invalid, and else 0."""
     exposed: Node | None = None
@@ -73,6 +78,11 @@ class Factor:
     @property
     def dims(self) -> Dims:
         return self.placed.dims
+
+    @property
+    def indices(self) -> list[Node]:
+        """Each key's value on a row."""
+        return [self.key_values.get(key, key) for key in self.keys]
 
     @property
     def nodes(self) -> list[Node]:
@@ -88,7 +98,7 @@ class Factor:
             self.poison,
             self.exposed,
         )
-        return jax.tree.leaves((parts, list(self.keys)))
+        return jax.tree.leaves((parts, self.indices))
 
 
 def support_of(site: Site) -> Node | None:
@@ -155,17 +165,11 @@ def _value_and_base(site: Site) -> tuple[Node | None, Node | None]:
 
 def _varies(node: Node, dims: Dims) -> bool:
     """Whether it reads data that differ from one element to the next."""
-    return bool(graph.variables(_slice(node, dims, [axis for axis in dims if axis]), "row"))
-
-
-def _slice(parts: Any, dims: Dims, sliced: list[Axis]) -> Any:
-    for axis in sliced:
-        parts = jax.tree.map(lambda node, a=axis: one_row(node, dims.index(a), a), parts)
-    return parts
+    return bool(graph.variables(one_row_along(node, dims, [axis for axis in dims if axis]), "row"))
 
 
 def factor_of(
-    placed: Placed, group: Group, gaps: bool, poison: Node | None, exposed: Node | None
+    placed: Placed, group: Group, gaps: int, poison: Node | None, exposed: Node | None
 ) -> Factor:
     """`poison` and `exposed` are given on all rows."""
     site, dims = placed.site, placed.dims
@@ -178,7 +182,7 @@ def factor_of(
     whole |= {"poison": poison, "exposed": exposed}
 
     def cut_along(axes: list[Axis]) -> Factor:
-        parts, sliced = _slice(whole, dims, axes), tuple(sorted(axes))
+        parts, sliced = one_row_along(whole, dims, axes), tuple(sorted(axes))
         factor = Factor(placed=placed, kind="rows", sliced=sliced, cells={}, gaps=gaps, **parts)
         return _with_density(factor, group, axes)
 
@@ -197,12 +201,13 @@ def _with_density(factor: Factor, group: Group, sliced: list[Axis]) -> Factor:
     family = site.family
     limit = max(4096, math.prod(group.sizes[axis] for axis in sliced))
     if family is None:
-        return _by_row(factor, _slice(site.log_prob, factor.dims, sliced), limit)
-    arguments = _slice(site.arguments, factor.dims, sliced)
+        return _by_row(factor, one_row_along(site.log_prob, factor.dims, sliced), limit)
+    arguments = one_row_along(site.arguments, factor.dims, sliced)
     if not graph.variables((x, trials, factor.base), "param"):
-        keys = _keys(arguments, limit, flags=True)
-        if set(graph.variables(arguments, "row")) <= set(keys):
-            return replace(factor, kind="statistics", cells=arguments, keys=keys)
+        cells, picked = (arguments, {}) if site.continuous else _with_picked_keys(arguments)
+        keys = _keys(cells, max(limit, _num_entries(cells)), flags=True)
+        if {v for v in graph.variables(cells) if v.op in ("row", "argument")} <= set(keys):
+            return replace(factor, kind="statistics", cells=cells, keys=keys, key_values=picked)
         if isinstance(family, gaussian.Gaussian):
             regression = _regression(factor, arguments, family.spread_name, limit)
             if regression is not None:
@@ -220,13 +225,46 @@ def _with_density(factor: Factor, group: Group, sliced: list[Axis]) -> Factor:
     return _by_row(factor, derive(log_kernel, arguments, x, trials), limit)
 
 
+def _num_entries(tree: Any) -> int:
+    return sum(parameter.size for parameter in graph.variables(tree, "param"))
+
+
+def _with_picked_keys(arguments: dict[str, Node]) -> tuple[dict[str, Node], dict[Node, Node]]:
+    """With a variable for each index that a latent picks from a row, as in `table[words[z]]`."""
+    indices = dict.fromkeys(
+        bare_index(lookup)[-1]
+        for node in graph.walk(arguments)
+        if node.op == "gather" and graph.variables(node.inputs[0], "param")
+        for lookup in lookups(node)
+    )
+    picked = [
+        index
+        for index in indices
+        if index.size == 1 and {v.op for v in graph.variables(index)} == {"row", "latent"}
+    ]
+    keys = dict(zip(graph.placeholders(picked), picked, strict=True))
+    cells = graph.substitute(arguments, {index: key for key, index in keys.items()})
+    own, picking = (set(map(latent_axis, graph.variables(n, "latent"))) for n in (cells, picked))
+    return (cells, keys) if own.isdisjoint(picking) else (arguments, {})
+
+
 def _by_row(factor: Factor, log_density: Node, limit: int) -> Factor:
     cut = _cut(factor, log_density, {}, limit)
     if not cut.local:
         return cut
-    entries = sum(parameter.size for parameter in graph.variables(log_density, "param"))
+    entries = _num_entries(log_density)
     is_lumped = math.prod(factor.site.shape) < entries and factor.site.step != "first"
-    return replace(cut, magnitude=magnitude(log_density), is_lumped=is_lumped)
+    return replace(
+        cut, magnitude=magnitude(log_density), is_lumped=is_lumped, is_wide=_is_wide(cut)
+    )
+
+
+def _is_wide(factor: Factor) -> bool:
+    """Newton's method gains least on a network, in which fitted matrices multiply each other."""
+    assert factor.local is not None
+    products = (node for node in graph.walk(factor.row) if node.op == "dot_general")
+    has_layers = any(all(factor.local in each.reads for each in node.inputs) for node in products)
+    return factor.local.size > (MOST_NEWTON_IN_LAYERS if has_layers else MOST_NEWTON)
 
 
 def _regression(
@@ -298,7 +336,7 @@ def _cut(factor: Factor, row: Node, cells: dict[str, Node], limit: int) -> Facto
 def _keys(tree: Any, limit: int, flags: bool) -> dict[Node, int]:
     """As many one-to-a-row indices, and perhaps booleans, as give at most `limit` cells."""
     bounds = keys_of(tree)
-    rows = [node for node in graph.variables(tree, "row") if node.size == 1]
+    rows = [v for v in graph.variables(tree) if v.op in ("row", "argument") and v.size == 1]
     bounds |= {node: 2 for node in rows if flags and node.dtype == bool}
     keys: dict[Node, int] = {}
     for node in sorted((node for node in rows if node in bounds), key=bounds.__getitem__):

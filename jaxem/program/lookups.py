@@ -98,17 +98,23 @@ def extent(node: Node) -> tuple[int, int] | None:
     return int(min(map(min, ends))), int(max(map(max, ends)))
 
 
+def bare_index(lookup: Lookup) -> list[Node]:
+    """The way down from an index, through repeats and casts, to the array that holds its values."""
+    way = [lookup.indices]
+    while way[-1].op in ("broadcast_in_dim", "convert_element_type"):
+        way.append(way[-1].inputs[0])
+    return way
+
+
 def keys_of(tree: Any) -> dict[Node, int]:
     """Row data that is used only as an index, with how many values make a difference."""
     nodes = graph.walk(tree, lambda each: each.op in graph.VARIABLES)
     counts: dict[Node, int] = {}
     ways: set[Node] = set()
     for lookup in (each for node in nodes if node.op == "gather" for each in lookups(node)):
-        index = lookup.indices
-        while index.op in ("broadcast_in_dim", "convert_element_type"):
-            ways.add(index)
-            index = index.inputs[0]
-        if index.op == "row" and not fills(lookup.node):
+        *casts, index = bare_index(lookup)
+        ways.update(casts)
+        if index.op in ("row", "argument") and not fills(lookup.node):
             counts[index] = max(lookup.length, counts.get(index, 0))
             ways |= {lookup.node, lookup.node.inputs[1]}
     # Past its range a key is clipped, which only a lookup does too.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -13,7 +14,7 @@ from jaxem.program.alignment import Place, Places, operand_places, result_places
 from jaxem.program.graph import Node
 from jaxem.program.jaxprs import derive
 from jaxem.program.nested import Body, Nested
-from jaxem.support.tables import Axis
+from jaxem.support.tables import Axis, Dims
 
 _SHAPE_SETTINGS = ("shape", "new_sizes", "limit_indices")
 
@@ -24,6 +25,19 @@ def one_row(node: Node, dim: int, axis: Axis) -> Node:
     Every latent that has this axis must first be proved to line up with `dim`.
     """
     return _cut(node, whole(node, dim), axis)
+
+
+def one_row_along(tree: Any, dims: Dims, axes: Sequence[Axis]) -> Any:
+    """A pytree of nodes with these `dims`, cut along each of some axes."""
+    for axis in axes:
+        tree = jax.tree.map(lambda node, a=axis: one_row(node, dims.index(a), a), tree)
+    return tree
+
+
+def owner_of_row(index: Node, axis: Axis) -> Node:
+    """Apart from any other use of that index, since each block numbers its owners afresh."""
+    flat = derive(lambda values: values.ravel().astype(jnp.int32), index)
+    return graph.node("row", (1,), flat.dtype, [flat], along=((axis, 0),), is_owner=True)
 
 
 def _one(shape: Sequence[int], place: Place) -> tuple[int, ...]:

@@ -29,11 +29,14 @@ from jaxem.support.tables import Axis, Table
 from jaxem.support.thresholds import AGREEMENT, FINISH_STEPS, LEAST_GAIN
 from jaxem.terms.base import Term
 
+_HOLD_OPEN = (
+    "Use fewer components, a shared spread or a prior that vanishes at 0, as InverseGamma does."
+)
 REASONS = {
     Status.CONVERGED: "Converged: the estimated distance to the optimum is below `tol`.",
     Status.OUT_OF_STEPS: "Out of steps before convergence.",
     Status.COLLAPSED: "A component collapsed onto too few distinct values, where the likelihood "
-    "has no maximum. Use fewer components, a shared spread or a prior on it.",
+    f"has no maximum. {_HOLD_OPEN}",
     Status.NOT_FINITE: "The objective or its slope is not finite. Check that the parameters' "
     "constraints keep every distribution's arguments valid, and that no density overflows.",
     Status.STALLED: "Stalled: no step improves the objective, but this may fall short of the "
@@ -81,8 +84,8 @@ def _doubts(starts: Starts) -> list[str]:
     count, agreeing, doubts = len(starts.objective), int(starts.num_agreeing), []
     if starts.set_aside:
         doubts.append(
-            "A higher but degenerate maximum was set aside, in which a component has too few "
-            "distinct rows for its spread."
+            "A higher but degenerate maximum was set aside, such as a spread on too few distinct "
+            "rows, or a weight that a sparse prior draws to 0."
         )
     if agreeing < min(AGREEMENT, count / 2):
         which = f"Only {agreeing}" if agreeing else "It was found by repairing another: none"
@@ -165,7 +168,7 @@ def _unsupported(problem: Problem, point: Point) -> str:
         if is_unsupported:
             return (
                 f"{_which(term, place)}: The component has collapsed onto {count:.2g} rows, too "
-                "few to support its spread. Use fewer components, a shared spread or a prior on it."
+                f"few to support its spread. {_HOLD_OPEN}"
             )
     return ""
 

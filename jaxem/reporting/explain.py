@@ -19,6 +19,8 @@ _NUMERICAL = {
     "look at the rows",
     "rows": "numerical, on the rows. Each pass sums the gradient and curvature of Q, and one "
     "Newton step is taken, shortened if it overshoots",
+    "gradient": "numerical, by the gradient. There are too many values for Newton's method, so "
+    "each step follows the gradient of Q, scaled by the curvature that earlier steps have shown",
 }
 
 
@@ -101,7 +103,7 @@ def _statistics(term: Term) -> str:
     if not term.parameters:
         sums = "none needed, since it has no parameter"
     elif term.factor.kind == "rows" or family is None:
-        sums = "the gradient and curvature of its log density"
+        sums = f"the gradient{'' if term.factor.is_wide else ' and curvature'} of its log density"
     else:
         sums = (
             family.expectations

@@ -8,6 +8,7 @@ import numpy as np
 from jaxem.reporting.diagnosis import REASONS
 from jaxem.solve.status import Status
 from jaxem.support.errors import ModelError
+from jaxem.support.thresholds import MOST_SUMMARISED
 
 
 def by_entry(params: dict[str, Any]) -> dict[str, float]:
@@ -29,7 +30,14 @@ def _criteria(fit: Any) -> dict[str, Any]:
         return {"free parameters": refusal}
 
 
-def summary(fit: Any, errors: dict[str, Any] | None, missing: dict[str, int]) -> str:
+def summary(
+    fit: Any,
+    errors: dict[str, Any] | None,
+    missing: dict[str, int] | None,
+    is_large: bool,
+    is_dear: bool,
+) -> str:
+    """A large fit has too many values for errors unasked, and a dear one for their count too."""
     estimates, spreads = by_entry(fit.params), by_entry(errors or {})
     width = max(map(len, ["parameter", *estimates]))
     lines = [f"{'parameter':<{width}}  {'estimate':>12}  {'std. error':>12}"]
@@ -41,11 +49,15 @@ def summary(fit: Any, errors: dict[str, Any] | None, missing: dict[str, int]) ->
     facts = {
         "status": f"{fit.status}, after {fit.num_steps} steps ({fit.num_passes} passes)",
         "log-likelihood": f"{float(fit.log_likelihood):.6f}",
-        **_criteria(fit),
+        **({} if is_dear else _criteria(fit)),
         "starts": f"{int(fit.starts.num_agreeing)} of {len(fit.starts.sound)} reached this optimum",
-        "missing entries": ", ".join(f"{n} in {site}" for site, n in missing.items() if n)
-        or "none",
     }
+    if missing is not None:
+        gaps = ", ".join(f"{n} in {site}" for site, n in missing.items() if n)
+        facts["missing entries"] = gaps or "none"
+    if is_large:
+        left_out = "errors and criteria" if is_dear else "errors"
+        facts["left out"] = f"{left_out}, as there are over {MOST_SUMMARISED:,} values"
     if not fit.num_steps:
         facts = {name: fact for name, fact in facts.items() if name not in ("status", "starts")}
     lines += ["", *(f"{name:<16} {value}" for name, value in facts.items())]

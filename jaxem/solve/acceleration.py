@@ -52,8 +52,9 @@ def aim(space: Space, memory: Memory, point: Point) -> tuple[Move, Any]:
     """A leap if that promises more than EM's step, and the objective's slope along the move."""
     leap = _quasi_newton(memory, point)
     slope, em_slope = dot(point.gradient, leap), dot(point.gradient, point.em_move)
-    is_leap = (slope > em_slope) & (slope < np.inf)
-    if space.on_rows:
+    # A step along the gradient is only a guess, which may promise too much.
+    is_leap = (slope > (em_slope if space.by_gradient is None else 0)) & (slope < np.inf)
+    if space.checked:
         leap = space.coordinates.restrained(leap * (point.gradient != 0))
         is_leap &= ~(point.kinked & (point.em_move != 0)).any(-1)
     return Move(is_leap, leap, xp.ones_like(slope)[()]), select(is_leap, slope, em_slope)

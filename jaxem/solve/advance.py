@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxem.algorithm import Step
 from jaxem.mstep.coordinates import Params
-from jaxem.solve import acceleration, stopping
+from jaxem.solve import acceleration, scaling, stopping
 from jaxem.solve.acceleration import Memory, Move
 from jaxem.solve.point import Point, Space, before_start, point_of
 from jaxem.solve.status import RUNNING, Status
@@ -27,6 +27,8 @@ class State(NamedTuple):
     """What leads from the point to the trial."""
     memory: Memory
     brackets: Any
+    scales: Any
+    """See `scaling`."""
     distances: Distances
     num_idle: Any
     """The passes since one that gained more than `tol` and rounding error."""
@@ -45,6 +47,7 @@ class State(NamedTuple):
             move=Move(is_leap=none > 0, leap=point.x, fraction=memory.stretch),
             memory=memory,
             brackets=point.x,
+            scales=scaling.first_scales(space, batch),
             distances=Distances(now=far, before=far, num_lifts=none),
             num_idle=none,
             steps=none - 1,
@@ -59,9 +62,18 @@ def advance(space: Space, settings: Settings, state: State, step: Step) -> State
     verdict = stopping.judge(state.point, new, state.steps < 0, state.move.is_leap)
     is_kept = verdict.is_kept
     after = state._replace(passes=state.passes + 1, steps=state.steps + is_kept)
-    if space.on_rows:
+    if space.by_gradient is not None:
+        scales = select(
+            is_kept & (state.steps >= 0),
+            scaling.learn(space, state.scales, state.point, new),
+            state.scales,
+        )
+        old, new = (scaling.with_move(space, point, scales) for point in (state.point, new))
+        memory = scaling.rescaled(space, state.memory, scales)
+        after = after._replace(point=old, memory=memory, scales=scales)
+    if space.checked:
         brackets = acceleration.brackets(space, state.brackets, state.point, new, is_kept)
-        old, new = (acceleration.bracketed(point, brackets) for point in (state.point, new))
+        old, new = (acceleration.bracketed(point, brackets) for point in (after.point, new))
         has_gained = is_kept & stopping.has_gained(old, new, settings)
         num_idle = (state.num_idle + 1) * ~has_gained
         after = after._replace(point=old, brackets=brackets, num_idle=num_idle)
@@ -115,13 +127,13 @@ def _after_rejecting(space: Space, state: State) -> State:
 
 def _is_stuck(space: Space, move: Move) -> Any:
     """Whether EM's own step has failed. Only one on the rows is worth shortening."""
-    return ~move.is_leap & (move.fraction < (epsilon() if space.on_rows else 1))
+    return ~move.is_leap & (move.fraction < (epsilon() if space.checked else 1))
 
 
 def _trial(space: Space, point: Point, move: Move) -> Params:
-    if not (space.on_rows or possibly(move.is_leap)):
+    if not (space.checked or possibly(move.is_leap)):
         return point.proposal
     shift = select(move.is_leap, move.leap, point.em_move) * move.fraction[..., None]
     moved = space.coordinates.values((point.x + shift).astype(float_type()))
     params = select(move.is_leap, point.proposal | moved, point.proposal)
-    return params | {name: moved[name] for name in space.on_rows}
+    return params | {name: moved[name] for name in space.checked}

@@ -12,7 +12,7 @@ from jaxem.passes.problem import Problem
 from jaxem.solve.advance import State, advance
 from jaxem.solve.point import Space
 from jaxem.solve.status import RUNNING, Status
-from jaxem.solve.stepping import Stepper
+from jaxem.solve.stepping import STEERING_WORK, Stepper
 from jaxem.solve.stopping import Settings
 from jaxem.support.arrays import float_type, under_transform
 from jaxem.support.compiling import SMALL_WORK, compiled
@@ -80,7 +80,7 @@ def climb(stepper: Stepper, space: Space, run: Run, settings: Settings, watch: W
     # for one start on larger data, and for a set number of steps, which need little steering.
     problem, has_slopes = stepper.problem, space.coordinates.size > 0
     is_long = problem.work > SMALL_WORK or not settings.tol
-    is_compiled = is_long and not stepper.lanes and not under_transform()
+    is_compiled = is_long and not (stepper.lanes or stepper.batches or under_transform())
 
     def is_running(run: Run) -> Any:
         running = run.state.status == RUNNING
@@ -103,7 +103,7 @@ def climb(stepper: Stepper, space: Space, run: Run, settings: Settings, watch: W
     return repeat(is_running, go_on, run)
 
 
-@compiled(work=lambda problem, *_: 100 * problem.coordinates.size)
+@compiled(work=lambda problem, *_: STEERING_WORK * problem.coordinates.size)
 def _advance(problem: Problem, settings: Settings, state: State, step: Step) -> State:
     return advance(Space.of(problem), settings, state, step)
 

@@ -1,5 +1,6 @@
 """What the data say of each element of a latent, in a form that seeds and moves can cluster."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,11 +11,12 @@ from jaxem.passes.blocks import Block, block_of
 from jaxem.passes.memberships import View, views_of
 from jaxem.passes.problem import Problem
 from jaxem.support import linalg
+from jaxem.support.arrays import real
 from jaxem.support.compiling import compiled_if_large
 from jaxem.support.steering import xp
-from jaxem.support.tables import Kind, combine, keep
-from jaxem.support.thresholds import FLAT_FEATURE, MAX_WHITENED
-from jaxem.terms.base import F, Rows, Term
+from jaxem.support.tables import Kind, Table, combine, keep
+from jaxem.support.thresholds import FLAT_FEATURE, MAX_WHITENED, MOST_LEVELS
+from jaxem.terms.base import KEY, F, Rows, Term
 from jaxem.terms.linear import Linear
 
 
@@ -27,16 +29,23 @@ class Features(NamedTuple):
     white: Array
     """The same with correlations removed, where clusters that lie side by side stand out."""
     weights: Array
-    """Of each element's unit; 0 where there are no data."""
+    """Of each element's unit, and more where it averages more values; 0 where there are no data."""
 
 
-def _columns(term: Term, view: View, block: Block) -> Array:
-    """A site's values for each element of a latent, averaged over what the model repeats."""
+def _columns(term: Term, view: View, block: Block) -> tuple[Array, Table]:
+    """A site's values for each element of a latent, averaged over what the model repeats; and the
+    number of those repeats."""
     rows = Rows(term, block.scope)
     x, present = rows.observed()
     x = keep(present, x)
     if isinstance(term, Linear) and term.site.distribution == "Categorical":
-        x = term.sufficient(rows, x, present)
+        if term.features <= MOST_LEVELS:
+            x = term.sufficient(rows, x, present)
+        else:  # random signs keep the distances between mixtures of levels, in fewer columns
+            signs = np.random.default_rng(0).choice([-1.0, 1.0], (term.features, MOST_LEVELS))
+            x = keep(
+                present, Table.of(real(signs), (KEY, F)).take(KEY, x.map(lambda v: v.astype(int)))
+            )
     seen = keep(present, x.map(lambda v: 1.0 * ~jnp.isnan(v)))
     distinct = term.axes if term.factor.kind == "statistics" else term.factor.dims
     kept = [
@@ -47,12 +56,12 @@ def _columns(term: Term, view: View, block: Block) -> Array:
     mean = combine(jnp.divide, *sums)
     others = [axis for axis in mean.axes if axis not in view.axes]
     values = mean.full(others + view.axes, {**block.scope.sizes, **mean.sizes})
-    return values.reshape(-1, *values.shape[len(others) :])
+    return values.reshape(-1, *values.shape[len(others) :]), sums[1].reduce(jnp.max, others)
 
 
 @compiled_if_large()
-def _observations(problem: Problem) -> list[tuple[Array, Array]]:
-    """For each view, its data along a first axis, and its weights."""
+def _observations(problem: Problem) -> list[tuple[Array, Array, Array]]:
+    """For each view: its data, its weights, and how many values those average."""
     found = []
     for index, part in enumerate(problem.plan.parts):
         block = block_of(problem, index, {})
@@ -60,8 +69,14 @@ def _observations(problem: Problem) -> list[tuple[Array, Array]]:
             table = block.plates.down(block.weight, view.axes).sum_to(view.axes)
             weights = table.full(view.axes, block.scope.sizes)
             observed = (term for term in view.terms(part) if term.site.role == "observed")
-            columns = [_columns(term, view, block) for term in observed] or [0 * weights[None]]
-            found.append((jnp.concatenate(columns), weights))
+            pairs = [_columns(term, view, block) for term in observed]
+            repeats = functools.reduce(
+                functools.partial(combine, jnp.maximum), (n for _, n in pairs), Table.of(1.0)
+            )
+            columns = [each for each, _ in pairs] or [0 * weights[None]]
+            found.append(
+                (jnp.concatenate(columns), weights, repeats.full(view.axes, block.scope.sizes))
+            )
     return found
 
 
@@ -92,8 +107,9 @@ def features_of(problem: Problem) -> list[Features]:
     views = [(i, view) for i, part in enumerate(problem.plan.parts) for view in views_of(part)]
     found = []
     for (index, view), arrays in zip(views, _observations(problem.padded), strict=True):
-        values, weights = (flattened(problem, view, array) for array in arrays)
+        values, weights, repeats = (flattened(problem, view, array) for array in arrays)
         weights = weights * ~xp.isnan(values).all(0)
+        weights = weights * repeats * xp.nan_to_num(weights.sum() / (weights * repeats).sum())
         plain = standardised(values, weights)
         found.append(Features(index, view, plain, _whitened(plain, weights), weights))
     return found

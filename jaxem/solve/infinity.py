@@ -21,6 +21,7 @@ from jaxem.support.compiling import compiled
 from jaxem.support.steering import on_host
 from jaxem.support.thresholds import (
     LOOSE_DRIFT,
+    MOST_COORDINATES,
     NO_COUNT,
     PLATEAU_FALL,
     PLATEAU_LENGTHS,
@@ -37,7 +38,7 @@ def at_infinity(problem: Problem, params: Params) -> Params:
     sides = {name: np.zeros(np.shape(value)) for name, value in params.items()}
     if logits:
         sides |= _certain_logits(problem, params, logits)
-    if problem.coordinates.only(numerical).size:
+    if 0 < problem.coordinates.only(numerical).size <= MOST_COORDINATES:
         sides |= _on_plateaus(problem, params, numerical)
     return sides
 

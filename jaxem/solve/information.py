@@ -69,7 +69,8 @@ def assess(problem: Problem, params: Params, tol: Any) -> Assessment:
         is_hidden = is_loose[name] | is_free[name] | on_edge | ~(is_maximum & is_smooth)
         errors[name] = xp.where(is_hidden, np.nan, error)
         unidentified[name] = is_free[name] & ~xp.asarray(chart.on_boundary(value))
-    return Assessment(is_maximum, errors, unidentified)
+    own = Assessment(is_maximum, errors, unidentified)
+    return problem.batches.cluster.agreed(own) if problem.batches else own
 
 
 @jax.custom_jvp

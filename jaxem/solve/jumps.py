@@ -17,7 +17,7 @@ from jaxem.solve.survey import objective_after
 from jaxem.support.arrays import float_type
 from jaxem.support.compiling import compiled
 from jaxem.support.linalg import matmul
-from jaxem.support.steering import joined, on_host, without_slope, xp
+from jaxem.support.steering import without_slope, xp
 from jaxem.support.thresholds import JUMP, JUMP_REACH, JUMP_STEPS
 
 
@@ -33,26 +33,28 @@ def moves_a_jump(problem: Problem, params: Params, firm: Any) -> Any:
     names = [name for name in compared(densities) if name in block.charts]
     if not names:
         return np.False_
-    arbitrary = block.split(np.cos(np.arange(block.size), dtype=float_type()))
-    marks = xp.stack(
-        [joined((a * (n == name) for n, a in arbitrary.items()), ()) for name in names]
-    )
+    marks = np.stack([block.marks([name]) for name in names])
+    marks = marks * np.cos(np.arange(block.size), dtype=float_type())
     shares = matmul(marks, firm)
     moves = matmul(shares / xp.linalg.norm(shares, axis=1, keepdims=True), firm.T)
-    return (on_host(_unexplained(problem.padded, params, without_slope(moves))) > JUMP).any()
+    lengths = np.linspace(-JUMP_REACH, JUMP_REACH, JUMP_STEPS + 1, dtype=float_type())
+    values, slopes = problem.summed(
+        lambda own, _: _along(own, params, without_slope(moves), lengths)
+    )
+    # Kinks change the slope, but leave each gain between those of the slopes at its two ends.
+    gains, ends = xp.diff(values), slopes * (lengths[1] - lengths[0])
+    beyond = abs(gains - (ends[:, 1:] + ends[:, :-1]) / 2) - abs(xp.diff(ends)) / 2
+    return (xp.where(xp.isfinite(beyond) & (beyond > 0), beyond, 0).sum(1) > JUMP).any()
 
 
 @compiled()
-def _unexplained(problem: Problem, params: Params, moves: Array) -> Array:
-    def along(move: Array) -> Array:
+def _along(problem: Problem, params: Params, moves: Array, lengths: Any) -> Any:
+    """The objective and its slope at these multiples of each move."""
+
+    def along(move: Array) -> Any:
         def objective(length: Array) -> Array:
             return objective_after(problem, params, problem.coordinates, length * move)
 
-        lengths = jnp.linspace(-JUMP_REACH, JUMP_REACH, JUMP_STEPS + 1)
-        values, slopes = lax.map(lambda at: jax.jvp(objective, (at,), (1 + 0 * at,)), lengths)
-        # Kinks change the slope, but leave each gain between those of the slopes at its two ends.
-        gains, ends = jnp.diff(values), slopes * jnp.diff(lengths[:2])
-        beyond = abs(gains - (ends[1:] + ends[:-1]) / 2) - abs(jnp.diff(ends)) / 2
-        return jnp.where(jnp.isfinite(beyond), jnp.maximum(beyond, 0), 0).sum()
+        return lax.map(lambda at: jax.jvp(objective, (at,), (jnp.ones_like(at),)), lengths)
 
     return lax.map(along, moves)

@@ -19,6 +19,8 @@ from jaxem.solve.seeds import Draw
 from jaxem.support.steering import branch, select, sum_by, xp
 from jaxem.support.thresholds import (
     CHANCE_GAIN,
+    CLEAR_COST,
+    CLEAR_MARGIN,
     MERGED_SHARE,
     MOST_MOVED_VALUES,
     MOST_SHAKEN,
@@ -83,7 +85,7 @@ class _Move:
         return xp.where(self.draw(3, size) < MOST_SHAKEN * share, others, self.labels)
 
     def merge_and_reuse(self, cycle: Any, kind: Any) -> Any:
-        spare, draws = self._spare(cycle + kind), self.draw(1, 8)
+        spare, draws = self.spare(cycle + kind), self.draw(1, 8)
         # The first moves take the likeliest values, and later ones reach further down the lists.
         depths = (draws[:2] ** 2 * xp.minimum(self.count, 1 + cycle + (kind == CUT))).astype(int)
 
@@ -100,7 +102,7 @@ class _Move:
         share = select(cycle == 0, 1, draws[2])
         return branch(kind == SPLIT, lambda: self._split(spare, depths, share), with_one_value)
 
-    def _spare(self, way: Any) -> _Spare:
+    def spare(self, way: Any) -> _Spare:
         """A value is missed by its cost for each row, its whole cost or its size, in turn."""
         (best, second, odds, _), weights, count = self.membership, self.features.weights, self.count
         margins = xp.minimum(-xp.log(odds), SURE_MARGIN)
@@ -155,6 +157,15 @@ class _Move:
         ways = xp.stack([distances, distances, feature, -feature, fit / weights])
         places = xp.where(is_alike, ways[(draws[3] * len(ways)).astype(int)], np.inf)
         return places <= xp.sort(places)[(is_alike.sum() * (0.1 + 0.4 * draws[4])).astype(int)]
+
+
+def is_plain(features: Features, membership: Membership, chance_gain: float, draw: Draw) -> Any:
+    """Whether each value is a cluster far from all others, and no split would repay a merge."""
+    move = _Move(features, membership, True, membership.best, draw)
+    costs, sizes = move.spare(0).cost, sum_by(membership.best, features.weights, move.count)
+    _, gains = best_splits(features, membership.best, move.count, draw(2, len(features.plain)))
+    is_apart = (costs > CLEAR_MARGIN * sizes) & (costs > CLEAR_COST * chance_gain)
+    return is_apart.all() & (gains.max() < chance_gain)
 
 
 def moved_labels(

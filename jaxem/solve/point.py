@@ -20,8 +20,10 @@ class Space(NamedTuple):
 
     coordinates: Coordinates
     updates: dict[str, Update]
-    on_rows: list[str]
-    """The parameters whose EM step is one Newton step, which can overshoot."""
+    checked: list[str]
+    """The parameters whose EM step can overshoot."""
+    by_gradient: Any
+    """Marks the coordinates of those among them that only the steering moves. None if none."""
     sample_size: Any
     num_components: int
 
@@ -29,7 +31,8 @@ class Space(NamedTuple):
     def of(problem: Problem, has_slopes: bool = True) -> "Space":
         coordinates, plan = problem.coordinates if has_slopes else Coordinates({}), problem.plan
         size, count = on_host(problem.sample_size), sum(each.count for each in plan.components)
-        return Space(coordinates, plan.updates, plan.groups.on_rows, size, count)
+        marks = coordinates.marks(plan.groups.by_gradient) if plan.groups.by_gradient else None
+        return Space(coordinates, plan.updates, plan.groups.checked, marks, size, count)
 
 
 class Point(NamedTuple):

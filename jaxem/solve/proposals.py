@@ -11,7 +11,7 @@ from jaxem.passes.posterior import Seeds
 from jaxem.passes.problem import Problem
 from jaxem.solve.climb import Watch, begin, climb
 from jaxem.solve.features import features_of, flattened
-from jaxem.solve.moves import moved_labels
+from jaxem.solve.moves import is_plain, moved_labels
 from jaxem.solve.point import Space
 from jaxem.solve.seeds import K_MEANS, STYLES, Draw, as_seeds, filled, fresh_labels
 from jaxem.solve.starts import interior, jittered
@@ -47,25 +47,35 @@ class Proposer:
     def _draw(self, *stream: Any) -> Draw:
         return lambda part, count: uniform((*self.key, *stream), part, count)
 
+    def _of_start(self, start: Any) -> Seeds:
+        labels = fresh_labels(self.problem, self.latents, start, self._draw(0, start))
+        leak = select(start % len(STYLES) == K_MEANS, self.leak, self.rough_leak)
+        return as_seeds(self.problem, self.latents, labels, leak)
+
     def fresh(self, first: Any) -> Seeds:
         """For the starts from this number on."""
+        return each(lambda lane: self._of_start(first + lane), self.lanes)
 
-        def of_start(start: Any) -> Seeds:
-            labels = fresh_labels(self.problem, self.latents, start, self._draw(0, start))
-            leak = select(start % len(STYLES) == K_MEANS, self.leak, self.rough_leak)
-            return as_seeds(self.problem, self.latents, labels, leak)
+    def careful(self) -> Seeds:
+        """The first careful start, in every lane."""
+        seeds = self._of_start(K_MEANS)
+        return each(lambda _: seeds, self.lanes)
 
-        return each(lambda lane: of_start(first + lane), self.lanes)
+    def _memberships(self, params: Params) -> list[Membership]:
+        tables = self._stepper(self._filled(READ)).memberships(params) if self.views else []
+        found = []
+        for features, table in zip(self.views, tables, strict=True):
+            fields = xp.nan_to_num(flattened(self.problem, features.view, table.values))
+            found.append(Membership(fields[0].astype(int), fields[1].astype(int), *fields[2:]))
+        return found
+
+    def has_plain_clusters(self, params: Params, chance_gain: float) -> bool:
+        pairs = zip(self.views, self._memberships(params), strict=True)
+        return all(is_plain(*pair, chance_gain, self._draw(2)) for pair in pairs)
 
     def moved(self, params: Params, is_sound: Any, moves: Any, stream: Any, leak: float) -> Seeds:
         """For the moves of these numbers, from the fit at `params`."""
-        tables = self._stepper(self._filled(READ)).memberships(params) if self.views else []
-        memberships = []
-        for features, table in zip(self.views, tables, strict=True):
-            best, second, *rest = xp.nan_to_num(
-                flattened(self.problem, features.view, table.values)
-            )
-            memberships.append(Membership(best.astype(int), second.astype(int), *rest))
+        memberships = self._memberships(params)
 
         def of_move(move: Any) -> Seeds:
             labels = moved_labels(
@@ -76,18 +86,19 @@ class Proposer:
         return each(lambda lane: of_move(xp.asarray(moves)[lane]), self.lanes)
 
     def fitted(self, seeds: Seeds, first: Any, is_wanted: Any, watch: Watch) -> Params:
-        """The parameters that suit each seed. Two M-steps settle all but those on the rows."""
-        problem, space = self.problem, self.space
-        origins = each(
-            lambda lane: jittered(problem, self.origin, self.key, first + lane), self.lanes
-        )
-        settings = Settings(bool(space.on_rows), SEEDING_STEPS if space.on_rows else 1, SEEDING_TOL)
-        runs = begin(space, origins, 1, (self.lanes,), is_wanted)
+        """The parameters that suit each seed. Two M-steps settle all but those on the rows.
+
+        `is_wanted` may cover only the first lanes.
+        """
+        problem, space, lanes = self.problem, self.space, len(is_wanted)
+        origins = each(lambda lane: jittered(problem, self.origin, self.key, first + lane), lanes)
+        settings = Settings(bool(space.checked), SEEDING_STEPS if space.checked else 1, SEEDING_TOL)
+        runs = begin(space, origins, 1, (lanes,), is_wanted)
         point = climb(self._stepper(seeds), space, runs, settings, watch).state.point
-        params = point.params if space.on_rows else point.proposal
+        params = point.params if space.checked else point.proposal
         # What a sharp seed never saw is as likely as an ordinary leak would make it.
         floor = SEED_LEAK / xp.maximum(space.sample_size, 1)
-        return each(lambda lane: interior(problem, take(params, lane), floor), self.lanes)
+        return each(lambda lane: interior(problem, take(params, lane), floor), lanes)
 
     def refitted(self, params: Params, watch: Watch) -> Params:
         """Parameters that are fitted afresh, and loosely, to the responsibilities of these."""

@@ -3,6 +3,8 @@
 Newton's method cannot see the direction that tells them apart, so it stops as at a maximum.
 """
 
+import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,19 +16,39 @@ from jaxem.support.arrays import float_type
 from jaxem.support.linalg import singular_values
 from jaxem.support.steering import on_host, without_slope, xp
 from jaxem.support.tables import Axis, Kind
-from jaxem.support.thresholds import EXACTLY_DEPENDENT, NEARLY_DEPENDENT, SUBSAMPLE
+from jaxem.support.thresholds import EXACTLY_DEPENDENT, NEARLY_DEPENDENT, NO_RANK, SUBSAMPLE
 from jaxem.terms.base import Term
 
 
 def has_blurred_covariates(problem: Problem) -> Any:
-    numerical, found = set(problem.plan.groups.numerical), np.False_
-    for term in (t for t in problem.plan.terms if not numerical.isdisjoint(t.parameters)):
-        for design in _designs(problem, term):
-            lengths = xp.linalg.norm(design, axis=0)
-            values = singular_values(design / xp.where(lengths > 0, lengths, 1))
-            shares = values / values.max()
-            found = found | ((shares > EXACTLY_DEPENDENT()) & (shares < NEARLY_DEPENDENT())).any()
-    return found
+    shares = map(_shares, _all_designs(problem))
+    return _any((each > EXACTLY_DEPENDENT()) & (each < NEARLY_DEPENDENT()) for each in shares)
+
+
+def hides_rank(problem: Problem) -> Any:
+    """Whether more of the covariates are independent once they are centred."""
+
+    def rank(design: Any) -> Any:
+        return (_shares(design) > NO_RANK()).sum()
+
+    return _any(rank(design - design[:1]) + 1 > rank(design) for design in _all_designs(problem))
+
+
+def _any(marks: Iterable[Any]) -> Any:
+    return functools.reduce(lambda found, each: found | each.any(), marks, np.False_)
+
+
+def _shares(design: Any) -> Any:
+    """Its singular values as shares of the largest, whatever the columns' units."""
+    lengths = xp.linalg.norm(design, axis=0)
+    values = singular_values(design / xp.where(lengths > 0, lengths, 1))
+    return values / xp.maximum(values.max(), 1)
+
+
+def _all_designs(problem: Problem) -> Iterator[Any]:
+    for term in problem.plan.terms:
+        if not set(problem.plan.groups.numerical).isdisjoint(term.parameters):
+            yield from _designs(problem, term)
 
 
 def _designs(problem: Problem, term: Term) -> list[Any]:

@@ -16,9 +16,16 @@ from jaxem.solve.findings import Findings
 from jaxem.solve.proposals import Proposer
 from jaxem.solve.race import Race
 from jaxem.solve.standing import DEGENERATE, SOUND, Standing
-from jaxem.solve.starts import is_on_saddle
+from jaxem.solve.stepping import STEERING_WORK
+from jaxem.solve.twins import is_on_saddle
 from jaxem.support import thresholds
+from jaxem.support.arrays import under_transform
 from jaxem.support.steering import branch, possibly, repeat, select, take, xp
+
+
+def _cost(problem: Problem) -> int:
+    """Of a pass and its steering, which the parameters set."""
+    return problem.work + STEERING_WORK * problem.coordinates.size
 
 
 def default_lanes(problem: Problem) -> int:
@@ -26,15 +33,19 @@ def default_lanes(problem: Problem) -> int:
     fewest, plan = thresholds.FEWEST_LANES, problem.plan
     if not any(part.schedule.steps for part in plan.parts):
         return 1 if all(update.closed_form for update in plan.updates.values()) else fewest
-    return int(np.clip(thresholds.ROUND_WORK // problem.work, fewest, thresholds.MOST_LANES))
+    return int(np.clip(thresholds.ROUND_WORK // _cost(problem), fewest, thresholds.MOST_LANES))
 
 
 def default_patience(problem: Problem) -> int:
-    affordable = thresholds.SEARCH_WORK // problem.work
-    views = (view for part in problem.plan.parts for view in views_of(part))
-    swaps = sum(math.prod(view.shape) ** 2 for view in views if len(view.members) > 1)
-    most = min(thresholds.USUAL_PATIENCE + swaps, thresholds.MOST_PATIENCE)
+    affordable = thresholds.SEARCH_WORK // _cost(problem)
+    most = min(thresholds.USUAL_PATIENCE + _num_swaps(problem), thresholds.MOST_PATIENCE)
     return int(np.clip(affordable, thresholds.LEAST_PATIENCE, most))
+
+
+def _num_swaps(problem: Problem) -> int:
+    """The moves that it takes to try each swap between latents that a site reads together."""
+    views = (view for part in problem.plan.parts for view in views_of(part))
+    return sum(math.prod(view.shape) ** 2 for view in views if len(view.members) > 1)
 
 
 def chance_gain(problem: Problem) -> float:
@@ -56,9 +67,12 @@ class Search:
         def goes_on(found: Findings) -> Any:
             # What is too close to call on a subsample is left to all the data.
             is_close = found.has_rival(self.race.slack)
-            limit = select(is_close, min(self.patience, thresholds.SECOND_PATIENCE), self.patience)
-            limit = select(self._is_confirmed(found), lanes, limit)
-            is_worthwhile = (found.num_idle < limit) & (found.num_moves < thresholds.MOST_MOVES)
+            brief = thresholds.SECOND_PATIENCE + 2 * _num_swaps(proposer.problem)
+            limit = select(is_close, min(self.patience, brief), self.patience)
+            limit = select(self._is_confirmed(found), lanes * len(proposer.latents), limit)
+            is_worthwhile = (found.num_idle < limit) & (
+                found.num_moves < thresholds.MOST_MOVES * self.patience
+            )
             return (found.num_starts + found.num_moves == 0) | (
                 bool(proposer.views) & is_worthwhile
             )
@@ -70,6 +84,24 @@ class Search:
 
         first = begin(proposer.space, given, thresholds.FINISH_STEPS + 1)
         return repeat(goes_on, one_round, Findings.before(first, most_starts))
+
+    def shortcut(self) -> Findings | None:
+        """Where passes are dear, one careful start settles clusters that are plainly apart."""
+        proposer, is_wanted = self.proposer, np.ones(1, bool)
+        if (
+            under_transform()
+            or self.patience > thresholds.LEAST_PATIENCE
+            or len(proposer.views) != 1
+        ):
+            return None
+        seeded = proposer.fitted(proposer.careful(), 0, is_wanted, self.race.watch)
+        if not proposer.has_plain_clusters(take(seeded, 0), chance_gain(proposer.problem)):
+            return None
+        runs = begin(proposer.space, seeded, thresholds.FINISH_STEPS + 1, (1,))
+        runs = self.race.run(runs, -np.inf, is_wanted, lambda _: (np.False_, np.False_))
+        standings = self.race.judge(runs)
+        found = Findings.before(take(runs, 0), 1).with_ends(runs, standings, is_wanted, is_wanted)
+        return found.with_starts(runs, standings) if found.standing.grade == SOUND else None
 
     @property
     def _agreement(self) -> int:

@@ -11,11 +11,18 @@ import numpy as np
 from jaxem.passes.blocks import Seed
 from jaxem.passes.posterior import Seeds
 from jaxem.passes.problem import Problem
+from jaxem.solve.clustering import Cloud, k_means, merged_centres, spread_centres
 from jaxem.solve.features import Features
 from jaxem.support.arrays import float_type, held, under_transform
-from jaxem.support.steering import branch, repeat, scan, select, sum_by, xp
+from jaxem.support.steering import branch, select, sum_by, xp
 from jaxem.support.tables import Kind, Sizes, Table
-from jaxem.support.thresholds import CANDIDATES, LLOYD_STEPS
+from jaxem.support.thresholds import (
+    CANDIDATES,
+    CENTRE_ROUNDS,
+    FEW_CENTRES,
+    K_MEANS_STEPS,
+    MOST_MOVED_VALUES,
+)
 
 RANDOM, K_MEANS, WHITENED, ONE_FEATURE = STYLES = range(4)
 """Starts take turns: a random partition, careful k-means, k-means++ on whitened data, and cuts
@@ -23,32 +30,6 @@ along one feature."""
 
 Draw = Callable[[int, int], Any]
 """Gives, from the stream of this number, so many uniform values."""
-
-
-def _cluster(points: Any, weights: Any, draws: Any, is_careful: Any) -> Any:
-    """Labels from k-means++ centres; if careful, each the best of a few, and then refined."""
-    lengths, count = (points**2).sum(0), len(draws)
-
-    def distances(centres: Any) -> Any:
-        return lengths + (centres**2).sum(1, keepdims=True) - 2 * centres @ points
-
-    def add(nearest: Any, number: Any) -> tuple[Any, Any]:
-        mass = (weights * xp.where(number == 0, 1, xp.maximum(nearest, 0))).cumsum()
-        chosen = points.T[(mass < mass[-1] * draws[number][:, None]).sum(1)]
-        options = xp.minimum(nearest, distances(chosen))
-        best = (options * weights).sum(1).argmin() * is_careful
-        return options[best], chosen[best]
-
-    def refine(carry: Any) -> Any:
-        number, centres = carry
-        members = (distances(centres).argmin(0) == np.arange(count)[:, None]) * weights
-        sizes = members.sum(1, keepdims=True)
-        return number + 1, xp.where(sizes > 0, members @ points.T / sizes, centres)
-
-    centres = scan(add, lengths + np.inf, np.arange(count))[1]
-    centres = repeat(lambda carry: carry[0] < LLOYD_STEPS * is_careful, refine, (0, centres))[1]
-    # In order, for constraints and structural zeros that give the labels an order.
-    return distances(centres[xp.argsort(centres.sum(1))]).argmin(0)
 
 
 def _labels(features: Features, sizes: Sizes, turn: Any, draw: Callable[[int], Any]) -> Any:
@@ -66,7 +47,16 @@ def _labels(features: Features, sizes: Sizes, turn: Any, draw: Callable[[int], A
         # Every other cycle takes no notice of weights, which favours a subsample's rare rows.
         weights = select(cycle % 2 == 0, features.weights, xp.sign(features.weights))
         draws = draw(states * (CANDIDATES + int(math.log(states)) // 2)).reshape(states, -1)
-        return _cluster(points, weights, draws, style == K_MEANS)
+        is_careful, is_many = style == K_MEANS, FEW_CENTRES < states <= MOST_MOVED_VALUES
+        cloud = Cloud.of(points.T.copy(), weights)
+        centres = branch(
+            is_many and count > CENTRE_ROUNDS * states and is_careful,
+            lambda: merged_centres(cloud, states, draw(count)),
+            lambda: spread_centres(cloud, draws, is_careful),
+        )
+        labels, centres, *_ = k_means(cloud, centres, K_MEANS_STEPS * is_careful)
+        # In order, for constraints and structural zeros that give the labels an order.
+        return xp.argsort(xp.argsort(centres.sum(1)))[labels]
 
     is_random = count <= states or style == RANDOM
     return branch(is_random, lambda: (draw(count) * states).astype(int), clustered)

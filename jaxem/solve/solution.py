@@ -1,5 +1,6 @@
 """A whole fit, from declared values to the winning run."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from jax import Array, lax
 from jaxem.mstep.coordinates import Params
 from jaxem.passes import queries
 from jaxem.passes.batches import Batches
-from jaxem.passes.blocks import shard
+from jaxem.passes.blocks import on_mesh
 from jaxem.passes.problem import Problem
 from jaxem.solve.advance import State
 from jaxem.solve.climb import Run, Watch, begin, climb, resumed
@@ -18,12 +19,13 @@ from jaxem.solve.information import at_optimum
 from jaxem.solve.point import Space
 from jaxem.solve.resolution import has_blurred_covariates
 from jaxem.solve.search import default_lanes
-from jaxem.solve.starts import interior, is_on_saddle
+from jaxem.solve.starts import interior
 from jaxem.solve.status import Status
 from jaxem.solve.stepping import Stepper
 from jaxem.solve.stopping import Settings
 from jaxem.solve.subsample import Sample, sample_of_batches, subsample
 from jaxem.solve.support import Support, with_ties
+from jaxem.solve.twins import is_on_saddle
 from jaxem.solve.winner import Contest
 from jaxem.support.arrays import under_transform
 from jaxem.support.compiling import compiled
@@ -34,6 +36,7 @@ class Options(NamedTuple):
     num_starts: int | None
     settings: Settings
     mesh: Any
+    has_free_search: bool
 
 
 class Start(NamedTuple):
@@ -73,7 +76,7 @@ def _solve(
 
     stepper = Stepper(problem, batches=batches) if batches else Stepper(problem.padded)
     if options.mesh and not batches:
-        stepper = Stepper(shard(problem.padded, options.mesh))
+        stepper = Stepper(on_mesh(problem.padded, options.mesh))
     if (options.num_starts or default_lanes(problem)) == 1:
         return _solution(_run(stepper, given, settings, room, watch), room, support)
 
@@ -82,8 +85,10 @@ def _solve(
     origin = {name: (declared if updates[name].closed_form else given)[name] for name in updates}
     held = sample_of_batches(batches, key) if batches else Sample(problem)
     contest = Contest(problem, key, origin, settings, support, watch)
-    run, starts, own = contest.winner(held, given, options.num_starts)
+    run, starts, own = contest.winner(held, given, options.num_starts, options.has_free_search)
     stepper = stepper if own is None or options.mesh or under_transform() else own
+    if batches and batches.cluster.size > 1:
+        run, starts = batches.cluster.agreed(on_host((run, starts)))
     run = resumed(run._replace(history=run.history_of(room)), settings)
     run = climb(stepper, Space.of(problem), run, settings, watch)
     return _solution(run, room, support)._replace(starts=starts)
@@ -144,11 +149,18 @@ def solve_batches(
     return _solve(batches.bound.problem, key, start, options, watch, batches)
 
 
-@compiled(3)
 def solve_reweighted(
     problem: Problem, start: Params, weights: Array, settings: Settings
 ) -> Solution:
-    problem = with_ties(queries.reweighted(problem, weights))
+    laid_out = replace(with_ties(problem), stacks=problem.padded.stacks)
+    return _solve_reweighted(laid_out, start, weights, settings)
+
+
+@compiled(3)
+def _solve_reweighted(
+    problem: Problem, start: Params, weights: Array, settings: Settings
+) -> Solution:
+    problem = queries.reweighted(problem, weights)
     start = interior(problem, start, 1 / problem.sample_size)
     return _solution(_run(Stepper(problem), start, settings, 1), 1, Support(problem, start))
 
@@ -173,7 +185,7 @@ def standing(problem: Problem, params: Params) -> Solution:
 def single_step(problem: Problem, params: Params) -> tuple[Params, Array]:
     """One plain EM step, and minus the objective before it."""
     stepper = Stepper(problem.padded)
-    if not problem.plan.groups.on_rows:
+    if not problem.plan.groups.checked:
         step = stepper(params, np.True_)
         return step.params, -step.objective
     # A numerical step on the rows can overshoot, so it is checked and shortened.

@@ -7,19 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxem.mstep.coordinates import Params
-from jaxem.passes.blocks import block_of
-from jaxem.passes.posterior import at, log_densities
 from jaxem.passes.problem import Problem
-from jaxem.program.layout import latent_axis
 from jaxem.program.record import unflatten
 from jaxem.support.arrays import float_type, is_traced, under_transform
-from jaxem.support.compiling import compiled
 from jaxem.support.errors import ModelError
-from jaxem.support.steering import on_host, uniform, xp
-from jaxem.support.thresholds import ALIKE, JITTER, TWINS
+from jaxem.support.steering import uniform, xp
+from jaxem.support.thresholds import JITTER
 
 
 def given_values(
@@ -72,43 +67,8 @@ def interior(problem: Problem, params: Params, floor: Any = 0.0) -> Params:
 def jittered(problem: Problem, params: Params, key: Any, start: Any) -> Params:
     """Noise on numerically updated parameters, whose symmetries no seed may reach."""
     groups = problem.plan.groups
-    block = problem.coordinates.only(groups.on_statistics + groups.on_rows)
+    block = problem.coordinates.only(groups.on_statistics + groups.checked)
     if not block.size:
         return params
     noise = math.sqrt(12) * (uniform(key, -2 - start, block.size) - 0.5)
     return params | block.values(block.locate(params) + JITTER * noise)
-
-
-def is_on_saddle(problem: Problem, params: Params) -> Any:
-    """Whether two components are identical, as they stay from a symmetric start."""
-
-    def repeats(value: Any) -> bool:
-        """A quick sign of twins, which spares most fits compiling the real test."""
-        slices = (np.moveaxis(value, dim, 0).reshape(n, -1) for dim, n in enumerate(value.shape))
-        marks = (np.sort(each @ np.cos(np.arange(each.shape[1]))) for each in slices)
-        return any(np.isclose(each[1:], each[:-1], ALIKE, 0).any() for each in marks)
-
-    values = list(params.values())
-    if not under_transform():
-        # Components may keep their values in separate parameters.
-        shapes = {value.shape for value in values}
-        values += [np.stack([v for v in values if v.shape == shape]) for shape in shapes]
-        if not any(map(repeats, values)):
-            return np.False_
-    return on_host(_has_twins(problem.padded, params))
-
-
-@compiled()
-def _has_twins(problem: Problem, params: Params) -> Array:
-    """Whether two values of some latent give the data the same densities."""
-    twins = jnp.asarray(False)
-    for index, part in enumerate(problem.plan.parts):
-        densities = log_densities(at(block_of(problem, index, params), problem, params))
-        pairs = zip(densities, part.terms, strict=True)
-        observed = [density.potential.table for density, t in pairs if t.site.role != "latent"]
-        for axis in (latent_axis(m.own) for m in part.group.members if m.site.role == "latent"):
-            marks = [table.sum_to([axis]).values for table in observed if axis in table.axes]
-            if marks:
-                ordered = jnp.sort(sum(marks))
-                twins |= (jnp.diff(ordered) <= TWINS() * abs(ordered[1:])).any()
-    return twins

@@ -20,6 +20,9 @@ from jaxem.support.compiling import compiled
 from jaxem.support.steering import Packed, on_host, take
 from jaxem.support.tables import Table
 
+STEERING_WORK = 100
+"""About how many numbers an M-step, or a turn of the loop, computes for each coordinate."""
+
 
 @compiled()
 def _em_step(problem: Problem, params: Packed) -> Packed:
@@ -53,7 +56,7 @@ def _em_steps(
 _nested_em_step, _e_step = compiled()(em_step), compiled()(e_step)
 
 
-@compiled(work=lambda problem, params, _: 100 * problem.coordinates.size)
+@compiled(work=lambda problem, params, _: STEERING_WORK * problem.coordinates.size)
 def _m_step(problem: Problem, params: Packed, expectations: Expectations) -> Packed:
     return Packed.of(m_step(problem, params.unpack(), expectations))
 

@@ -1,6 +1,6 @@
 """A part of large data, on which the search proposes a start."""
 
-import functools
+import itertools
 import math
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from jaxem.families.base import log_zero
 from jaxem.passes import queries
 from jaxem.passes.batches import Batches
 from jaxem.passes.memberships import most_values
+from jaxem.passes.partition import lengths_of, masked_time, owners_of, rows_of, taken
 from jaxem.passes.problem import Problem, bind
 from jaxem.support.arrays import float_type, under_transform
 from jaxem.support.steering import dot, on_host, possibly, uniform, xp
@@ -18,6 +19,7 @@ from jaxem.support.tables import Axis, Kind, Table
 from jaxem.support.thresholds import (
     BATCH_ENTRIES,
     BATCH_ROWS,
+    LONG_ROWS_AS_ONE,
     ROWS_PER_PARAMETER,
     ROWS_PER_VALUE,
     SUBSAMPLE,
@@ -31,31 +33,6 @@ class Sample(NamedTuple):
     """The weight in the whole data that a weight of 1 stands for."""
 
 
-def _cuts(problem: Problem) -> dict[Axis, tuple[int, int, int]]:
-    """The axes that are worth cutting, with their part and their old and new lengths."""
-    by_size = (
-        ROWS_PER_PARAMETER * problem.coordinates.size,
-        ROWS_PER_VALUE * most_values(problem.plan),
-    )
-    wanted, cuts = max(SUBSAMPLE, *by_size), {}
-    for index, part in enumerate(problem.plan.parts):
-        if part.group.links:
-            continue
-        sizes, rows = part.group.sizes, part.group.rows
-        times = [axis for axis in sizes if axis.kind == Kind.TIME]
-        steps = max((sizes[axis] for axis in times), default=1)
-        count, enough = sizes[rows] if rows else 1, max(wanted // steps, WINDOW)
-        if rows and count > 4 * enough:
-            cuts[rows], count = (index, count, enough), enough
-        length = -(-max(wanted // count, 4 * WINDOW) // WINDOW) * WINDOW
-        # Windows of a masked chain would put steps after the end of their sequence.
-        if not any(term.factor.mask for term in part.terms if term.site.role == "latent"):
-            cuts |= {
-                axis: (index, sizes[axis], length) for axis in times if sizes[axis] > 4 * length
-            }
-    return cuts
-
-
 def _remoteness(problem: Problem, axis: Axis, weights: Any) -> Any:
     """How far each row's data and covariates lie from the centre, in squared standard units."""
     size, order = len(weights), "K" if under_transform() else "C"
@@ -64,6 +41,9 @@ def _remoteness(problem: Problem, axis: Axis, weights: Any) -> Any:
         for first in range(0, len(values), at_once := max(1, 2**24 // size)):
             some = xp.array(values[first : first + at_once], float_type(), order=order)
             total += _squared_distances(some, shares)
+    parts = (i for i, part in enumerate(problem.plan.parts) if part.group.rows == axis)
+    for child, owner in (pair for i in parts for pair in owners_of(problem, i).items()):
+        total += np.bincount(owner, 1 + _remoteness(problem, child, weights[owner]), size)
     return total
 
 
@@ -97,46 +77,89 @@ def _counted(problem: Problem, part: int, axis: Axis, counts: Any) -> Problem:
     return replace(problem, counts=[*problem.counts[:part], table, *problem.counts[part + 1 :]])
 
 
-def subsample(whole: Sample, key: Any) -> Sample:
-    """Weighted rows from many stretches of the data; of a long chain, one window from each."""
-
-    def take(index: Any, array: Any, dim: int) -> Any:
-        return xp.take(xp.asarray(array), index, dim, mode="clip")
-
+def subsample(whole: Sample, key: Any, times: int = 1) -> Sample:
+    """Whole units from many stretches of the data, with weights; of long chains, windows."""
     problem = sample = whole.problem
-    thinning: Any
-    thinnings: dict[int, Any] = {}
-    for axis, (part, size, length) in _cuts(problem).items():
-        if axis.kind == Kind.TIME:
-            edges = np.arange(length // WINDOW + 1) * size // (length // WINDOW)
-            offsets = uniform(key, -1, length // WINDOW) * (np.diff(edges) - WINDOW + 1)
-            index = ((edges[:-1] + offsets.astype(int))[:, None] + np.arange(WINDOW)).ravel()
-            sample, thinning = (
-                sample.along(axis, functools.partial(take, index), length),
-                size / length,
-            )
-        else:
-            weights = queries.row_weights(problem, part)
-            index, counts = _by_importance(problem, axis, weights, uniform(key, -1, length))
-            sample, thinning = (
-                sample.along(axis, functools.partial(take, index), length),
-                weights.sum() / length,
-            )
-            sample = _counted(sample, part, axis, counts / thinning)
-        thinnings[part] = thinnings.get(part, 1) * thinning
+    by_size = (
+        ROWS_PER_PARAMETER * problem.coordinates.size,
+        ROWS_PER_VALUE * most_values(problem.plan),
+    )
+    wanted, thinnings = times * max(SUBSAMPLE, *by_size), []
+    for index in range(len(problem.plan.parts)):
+        fewer, of_units = _fewer_units(sample, index, wanted, key)
+        shorter, of_steps = _fewer_steps(fewer, index, wanted, key)
+        thinnings += [of_units * of_steps] * (shorter is not sample)
+        sample = shorter
     if not thinnings:
         return whole
-    most = xp.asarray(list(thinnings.values()), float_type()).max()
+    most = xp.asarray(thinnings, float_type()).max()
     size = xp.asarray(on_host(problem.sample_size) / most)
     return Sample(replace(sample, sample_size=size), whole.thinning * most)
+
+
+def _lengths(problem: Problem, index: int) -> Any:
+    """Of a part's sequences, if they are masked and at hand."""
+    is_known = masked_time(problem.plan.parts[index]) and not under_transform()
+    return on_host(lengths_of(problem, index)) if is_known else None
+
+
+def _fewer_units(problem: Problem, index: int, wanted: int, key: Any) -> tuple[Problem, Any]:
+    """With how many units each stands for."""
+    part, sizes = problem.plan.parts[index], problem.sizes(index)
+    rows, others = part.group.rows, [p for p in problem.plan.parts if p is not part]
+    is_shared = any(axis in p.group.sizes for p in others for axis in part.owners)
+    if rows is None or (part.owners and (is_shared or under_transform() or not part.is_divisible)):
+        return problem, 1.0
+    steps = [size for axis, size in sizes.items() if axis.kind == Kind.TIME]
+    if (lengths := _lengths(problem, index)) is not None:
+        steps = [math.ceil(lengths.mean())]
+    steps += [sizes[axis] // (LONG_ROWS_AS_ONE * sizes[rows]) for axis in part.owners]
+    count = max(wanted // max([1, *steps]), WINDOW)
+    if sizes[rows] <= 4 * count:
+        return problem, 1.0
+    weights = queries.row_weights(problem, index)
+    units, counts = _by_importance(problem, rows, weights, uniform(key, -1, count))
+    positions, owners = {rows: units}, {}
+    for axis, owner in owners_of(problem, index).items():
+        positions[axis], owners[axis] = rows_of(owner, np.minimum(units, sizes[rows] - 1))
+    if any(len(each) < 2 for each in positions.values()):
+        return problem, 1.0
+    thinning = weights.sum() / count
+    return _counted(taken(problem, positions, owners), index, rows, counts / thinning), thinning
+
+
+def _fewer_steps(problem: Problem, index: int, wanted: int, key: Any) -> tuple[Problem, Any]:
+    """One window from each of some stretches that hold equally many steps."""
+    part, sizes, thinning = problem.plan.parts[index], problem.sizes(index), 1.0
+    count, lengths = sizes[part.group.rows] if part.group.rows else 1, _lengths(problem, index)
+    if lengths is None and any(t.factor.mask for t in part.terms if t.site.role == "latent"):
+        return problem, thinning
+    windows = -(-max(wanted // count, 4 * WINDOW) // WINDOW)
+    for axis in (a for a in sizes if a.kind == Kind.TIME and sizes[a] > 4 * windows * WINDOW):
+        ends = np.full(1, sizes[axis]) if lengths is None else np.sort(lengths)
+        running = len(ends) - np.searchsorted(ends, np.arange(sizes[axis]), side="right")
+        edges = np.searchsorted(running.cumsum(), np.linspace(0, ends.sum(), windows + 1))
+        edges[-1] += 1
+        room = np.maximum(np.diff(edges) - WINDOW + 1, 0)
+        gaps = WINDOW * np.arange(windows)
+        starts = edges[:-1] + (uniform(key, -1, windows) * room).astype(int)
+        if lengths is not None:  # short stretches would overlap, and go back in time
+            starts = (
+                np.minimum(np.maximum.accumulate(starts - gaps), sizes[axis] - WINDOW - gaps[-1])
+                + gaps
+            )
+        steps = (starts[:, None] + np.arange(WINDOW)).ravel()
+        problem = taken(problem, {axis: steps}, {})
+        thinning *= ends.sum() / xp.maximum(xp.asarray(running)[steps].sum(), 1)
+    return problem, thinning
 
 
 def sample_of_batches(batches: Batches, key: Any) -> Sample:
     """Rows from every batch, since files are often sorted; if they cannot be joined, one batch."""
     total = float(batches.bound.problem.sample_size)
-    counts: list[np.ndarray] = []
+    streams = itertools.count(batches.cluster.rank, batches.cluster.size)
 
-    def choose(problem: Problem, count: int) -> np.ndarray:
+    def choose(problem: Problem, count: int) -> tuple[np.ndarray, np.ndarray]:
         (axis,) = problem.filled
         weights = queries.row_weights(problem, 0) * (np.arange(problem.sizes(0)[axis]) < count)
         rows = np.clip(
@@ -146,17 +169,16 @@ def sample_of_batches(batches: Batches, key: Any) -> Sample:
         index = np.flatnonzero(weights)
         own = np.ones(len(index))
         if len(index) > wanted:
-            index, own = _by_importance(problem, axis, weights, uniform(key, len(counts), wanted))
-        counts.append(own)
-        return index
+            index, own = _by_importance(problem, axis, weights, uniform(key, next(streams), wanted))
+        return index, own
 
-    sample = batches.sample(choose)
-    if sample is None:
-        sample = bind(batches.model, batches.largest, {}).problem
+    if (chosen := batches.sample(choose)) is None:
+        sample = bind(batches.model, *batches.largest).problem
         return Sample(sample, total / float(sample.sample_size))
+    sample, counts = chosen
     rows = sample.plan.parts[0].group.rows
     if rows is None:
         return Sample(sample, 1.0)
-    thinning = np.concatenate(counts).mean().astype(float_type())
-    sample = _counted(sample, 0, rows, np.concatenate(counts) / thinning)
+    thinning = counts.mean().astype(float_type())
+    sample = _counted(sample, 0, rows, counts / thinning)
     return Sample(replace(sample, sample_size=np.asarray(total / thinning, float_type())), thinning)

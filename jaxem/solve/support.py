@@ -17,16 +17,18 @@ import numpy as np
 from jaxem.algorithm import e_step
 from jaxem.mstep.components import Components
 from jaxem.mstep.coordinates import Params
-from jaxem.mstep.expectation import Q
+from jaxem.mstep.expectation import Expectations, Q
 from jaxem.mstep.health import component_rows
 from jaxem.mstep.rules import RULES
 from jaxem.passes import queries
 from jaxem.passes.blocks import block_of
+from jaxem.passes.plan import Plan
 from jaxem.passes.problem import Problem
 from jaxem.program import graph
 from jaxem.program.layout import latent_axis
 from jaxem.support.arrays import float_type, under_transform
 from jaxem.support.compiling import compiled, compiled_if_large
+from jaxem.support.errors import DataError
 from jaxem.support.steering import joined, on_host, possibly, sum_by, without_slope, xp
 from jaxem.support.tables import Axis, Table
 from jaxem.support.thresholds import SAME_LABEL, TOLERATED_OPTIMISM
@@ -144,6 +146,20 @@ class Support:
         return xp.round(own, 3)
 
 
+def require_enough_rows(plan: Plan) -> None:
+    """Refuse a wide covariance that is singular from any start, and so spare the search."""
+    for name, update in plan.updates.items():
+        if update.uses and update.uses[0].quantity == "covariance" and not update.prior:
+            sites = [use.term.site for use in update.uses]
+            rows, columns = sum(math.prod(site.shape) for site in sites), sites[0].value.shape[-1]
+            if rows < columns:
+                raise DataError(
+                    f"Site {sites[0].name!r} has {rows} rows, too few for the covariance {name!r} "
+                    f"of {columns} columns. Use a diagonal one, or give it a prior. Are rows and "
+                    "columns swapped?"
+                )
+
+
 def with_ties(problem: Problem) -> Problem:
     """Rows that are repeated support a component no better than one row with their weight."""
     ties = {}
@@ -175,14 +191,18 @@ def _fingerprints(problem: Problem, axis: Axis, count: int) -> Any:
 def is_supported(problem: Problem, params: Params) -> Any:
     if not problem.plan.components:
         return np.True_
-    problem = with_ties(problem)
-    rows = on_host(_rows(problem.padded, params))
+    problem = problem if problem.batches else with_ties(problem)
+    expectations = problem.summed(lambda own, _: _e_step(own, params))
+    rows = on_host(_rows(problem.padded, params, expectations))
     return ~Support(problem, params).shortfall(rows).is_unsupported.any()
 
 
-@compiled()
-def _rows(problem: Problem, params: Params) -> Any:
-    return component_rows(Q(problem, params, e_step(problem, params)))
+_e_step = compiled()(e_step)
+
+
+@compiled_if_large()
+def _rows(problem: Problem, params: Params, expectations: Expectations) -> Any:
+    return component_rows(Q(problem, params, expectations))
 
 
 @compiled_if_large(2, 3)

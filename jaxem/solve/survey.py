@@ -16,10 +16,12 @@ from jaxem.passes.problem import Problem
 from jaxem.passes.queries import evaluate
 from jaxem.support.arrays import epsilon, under_transform
 from jaxem.support.compiling import compiled
+from jaxem.support.errors import ModelError
 from jaxem.support.linalg import eigh, gradient_and_hessian, matmul
 from jaxem.support.steering import on_host, possibly, without_slope, xp
 from jaxem.support.thresholds import (
     LEAST_FALL,
+    MOST_COORDINATES,
     MOST_FALL,
     NO_INFORMATION,
     OFF_OPTIMUM,
@@ -97,7 +99,7 @@ class _Ground(NamedTuple):
     """A change of the objective that is well clear of its rounding error."""
 
     def derivatives(self, basis: Any) -> tuple[Any, Any]:
-        return on_host(_derivatives(self.problem, self.params, self.names, basis))
+        return self.problem.summed(lambda own, _: _derivatives(own, self.params, self.names, basis))
 
     def probe(self, directions: Any, curvature: Any, gain: Any, reach: Any) -> tuple[Any, Any]:
         """The objective's changes, and whether they are those of a parabola within `reach`."""
@@ -105,7 +107,7 @@ class _Ground(NamedTuple):
         moves, fall = directions * xp.sqrt(squared), curvature * squared
         excess = (abs(moves) / reach[:, None]).max(0, initial=1)
         moves = without_slope(moves / excess)
-        changes = on_host(_changes(self.problem, self.params, self.names, moves))
+        changes = self.problem.summed(lambda own, _: _changes(own, self.params, self.names, moves))
         share = -changes.sum(0) / fall
         return changes, (share > LEAST_FALL) & (share < MOST_FALL) & (excess == 1)
 
@@ -151,9 +153,14 @@ def _unmixing(ground: _Ground, directions: Any, is_mixed: Any, slopes: Any) -> A
 @np.errstate(all="ignore")  # a probe may leave the parameter space
 def survey(problem: Problem, params: Params, names: tuple[str, ...]) -> Survey:
     """In the coordinates of these parameters, with the others held."""
-    block, problem = problem.coordinates.only(names), problem.padded
+    block = problem.coordinates.only(names)
+    if block.size > MOST_COORDINATES:
+        raise ModelError(
+            f"Standard errors and derivatives need a matrix over all {block.size:,} fitted values, "
+            f"which is past the limit of {MOST_COORDINATES:,}. `bootstrap` needs none."
+        )
     x, size = place(block, params), on_host(problem.sample_size)
-    objective = on_host(evaluate(problem, params, under_transform()))[1]
+    objective = problem.summed(lambda own, _: evaluate(own, params, under_transform())[1])
     ground = _Ground(problem, params, names, PROBE_ROUNDING() * (abs(objective) + size))
     identity = xp.eye(block.size, dtype=x.dtype)
 

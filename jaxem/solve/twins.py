@@ -1,59 +1,107 @@
-"""Components that coincide, as in a mixture with more of them than the data hold.
+"""Components that coincide: from a symmetric start, or in a mixture with more than the data hold.
 
 Their weights can be traded at no cost, down to 0, where their own parameters are free as well. The
 curvature does not show that: it is regular, but depends on how the weight happens to be split.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxem.mstep.coordinates import Params
-from jaxem.passes.blocks import block_of
+from jaxem.passes.blocks import Block, fold
 from jaxem.passes.posterior import at, log_densities
 from jaxem.passes.problem import Problem
 from jaxem.program.layout import latent_axis
+from jaxem.support.arrays import under_transform
 from jaxem.support.compiling import compiled
 from jaxem.support.linalg import matmul
-from jaxem.support.tables import Axis, Table
-from jaxem.support.thresholds import COMMON_TO_TWINS, SAME_DENSITY
+from jaxem.support.steering import on_host
+from jaxem.support.tables import Axis
+from jaxem.support.thresholds import ALIKE, COMMON_TO_TWINS, SAME_DENSITY, TWINS
+
+Reader = Callable[[Axis, Array, Array], Array]
+"""From a latent, its values' log densities at some elements, and their weights, what to add up."""
+
+
+def _sums(problem: Problem, params: Params, read: Reader) -> dict[Axis, Array]:
+    """For each latent, over the elements of the observed sites that read it."""
+
+    def on_block(block: Block) -> tuple[dict[Axis, Array], None]:
+        pairs = zip(log_densities(at(block, problem, params)), block.part.terms, strict=True)
+        tables = [density.potential.table for density, term in pairs if term.site.role != "latent"]
+        latents = [m for m in block.part.group.members if m.site.role == "latent"]
+        later = {m.site.scan for m in latents if m.site.step == "rest"}
+        sums: dict[Axis, Any] = {}
+        for member in (m for m in latents if not (m.site.step == "first" and m.site.scan in later)):
+            axis = latent_axis(member.own)
+            for table in (table for table in tables if axis in table.axes):
+                others = [other for other in table.axes if other != axis]
+                weights = block.plates.down(block.weight, others).sum_to(others).on(others).ravel()
+                values = table.on((axis, *others)).reshape(-1, len(weights))
+                sums[axis] = sums.get(axis, 0) + read(axis, values, weights)
+        return sums, None
+
+    parts = enumerate(problem.plan.parts)
+    each = (fold(problem, i, params, on_block, part.careful_width)[0] for i, part in parts)
+    return {axis: total for sums in each for axis, total in sums.items()}
+
+
+def is_on_saddle(problem: Problem, params: Params) -> Any:
+    """Whether two components are identical, as they stay from a symmetric start."""
+
+    def repeats(value: Any) -> bool:
+        """A quick sign of twins, which spares most fits compiling the real test."""
+        slices = (np.moveaxis(value, dim, 0).reshape(n, -1) for dim, n in enumerate(value.shape))
+        marks = (np.sort(np.vecdot(each, np.cos(np.arange(each.shape[1])))) for each in slices)
+        return any(np.isclose(each[1:], each[:-1], ALIKE, 0).any() for each in marks)
+
+    observed = (term for term in problem.plan.terms if term.site.role != "latent")
+    values = [params[name] for name in {name for term in observed for name in term.parameters}]
+    if not under_transform():
+        # Components may keep their values in separate parameters.
+        shapes = {value.shape for value in values}
+        values += [np.stack([v for v in values if v.shape == shape]) for shape in shapes]
+        if not any(map(repeats, values)):
+            return np.False_
+    return on_host(_has_twins(problem.padded, params))
+
+
+@compiled()
+def _has_twins(problem: Problem, params: Params) -> Array:
+    totals = _sums(problem, params, lambda _, values, weights: (values * weights).sum(1))
+    ordered = map(jnp.sort, totals.values())
+    return jnp.array([(jnp.diff(each) <= TWINS() * abs(each[1:])).any() for each in ordered]).any()
 
 
 @compiled()
 def parting_twins(problem: Problem, params: Params, errors: Params) -> Params:
     """The entries that would tell twins apart, if moved by their errors."""
-    slopes = jax.grad(_contrast, 1)(problem, params)
+
+    def overlaps(_: Axis, values: Array, weights: Array) -> Array:
+        shares = jax.nn.softmax(values, axis=0)
+        return matmul(shares * weights, shares.T)
+
+    means = jax.tree.map(_mean_of_twins, lax.stop_gradient(_sums(problem, params, overlaps)))
+
+    def contrast(axis: Axis, values: Array, weights: Array) -> Array:
+        """An arbitrary sum of the differences between twins. With none it is 0."""
+        shares = jax.nn.softmax(values, axis=0)
+        apart = ((shares - matmul(means[axis], shares)) * weights).ravel()
+        return (apart * jnp.cos(jnp.arange(apart.size, dtype=apart.dtype) ** 1.5)).sum()
+
+    slopes = jax.grad(lambda p: sum(_sums(problem, p, contrast).values(), 0.0))(params)
     effects = {name: jnp.nan_to_num(abs(slopes[name] * errors[name])) for name in errors}
     largest = jnp.max(jnp.array([effect.max(initial=0) for effect in effects.values()]))
     return {name: effect > COMMON_TO_TWINS * largest for name, effect in effects.items()}
 
 
-def _contrast(problem: Problem, params: Params) -> Array:
-    """An arbitrary sum of the differences between twins, over the rows. With none it is 0."""
-    total = jnp.zeros(())
-    for index, part in enumerate(problem.plan.parts):
-        densities = log_densities(at(block_of(problem, index, params), problem, params))
-        pairs = zip(densities, part.terms, strict=True)
-        observed = [density.potential.table for density, t in pairs if t.site.role != "latent"]
-        for member in part.group.members:
-            if member.site.role != "latent" or member.site.step == "first":
-                continue
-            axis = latent_axis(member.own)
-            if shares := [_shares(table, axis) for table in observed if axis in table.axes]:
-                apart = _from_twins(jnp.concatenate(shares, axis=1)).ravel()
-                total += (apart * jnp.cos(jnp.arange(apart.size, dtype=apart.dtype) ** 1.5)).sum()
-    return total
-
-
-def _shares(log_density: Table, axis: Axis) -> Array:
-    """For each value of a latent, its share of the density at each row."""
-    values = log_density.on((axis, *(other for other in log_density.axes if other != axis)))
-    return jax.nn.softmax(values.reshape(len(values), -1), axis=0)
-
-
-def _from_twins(shares: Array) -> Array:
-    """Each value's shares, less the mean of its own and its twins'."""
-    products = lax.stop_gradient(matmul(shares, shares.T))
-    squares = jnp.diagonal(products)
-    are_twins = squares[:, None] + squares - 2 * products <= SAME_DENSITY**2 * squares
-    return shares - matmul(are_twins / are_twins.sum(1, keepdims=True), shares)
+def _mean_of_twins(overlaps: Array) -> Array:
+    """The matrix that averages each value with its twins."""
+    squares = jnp.diagonal(overlaps)
+    are_twins = squares[:, None] + squares - 2 * overlaps <= SAME_DENSITY**2 * squares
+    return are_twins / are_twins.sum(1, keepdims=True)

@@ -27,6 +27,7 @@ from jaxem.support.thresholds import (
     MOST_LANES,
     MOST_PATIENCE,
     MOST_START_ROUNDS,
+    RAGGED_SAMPLE,
     SAMPLE_LANES,
     SAMPLE_NOISE,
     SECOND_PATIENCE,
@@ -49,8 +50,11 @@ class Contest:
     support: Support
     watch: Watch
 
-    def winner(self, held: Sample, given: Params, num_starts: int | None) -> Winner:
-        """`held` is the data in memory: the problem itself, unless that stands for batches."""
+    def winner(self, held: Sample, given: Params, num_starts: int | None, is_free: bool) -> Winner:
+        """`held` is the data in memory: the problem itself, unless that stands for batches.
+
+        The search `is_free` if the caller has asked for no starts, by value or by number.
+        """
         sample = subsample(held, self.key)
         most = MOST_LANES if sample.problem is self.problem else SAMPLE_LANES
         lanes = num_starts or min(default_lanes(sample.problem), most)
@@ -58,13 +62,17 @@ class Contest:
             (default_patience(sample.problem) + lanes) // (2 * lanes), 1, MOST_START_ROUNDS
         )
         search = self._search(sample, lanes, MOST_PATIENCE)
-        found = search.run(given, num_starts or lanes * int(rounds))
+        found = search.shortcut() if is_free else None
+        found = found or search.run(given, num_starts or lanes * int(rounds))
         first = self._on_all_data(search, found)
         if sample is held or not search.proposer.views:
             return first
 
         def repaired() -> Winner:
-            second = self._search(held, FEWEST_LANES, SECOND_PATIENCE)
+            # Seeds and moves see every step of a sequence, even those that only pad it.
+            is_ragged = 2 * held.problem.padded.work < held.problem.work
+            more = subsample(held, self.key, RAGGED_SAMPLE) if is_ragged else held
+            second = self._search(more, FEWEST_LANES, SECOND_PATIENCE)
             run, own, _ = self._on_all_data(second, second.run(first.run.state.point.params, 0))
             agreeing = first.starts.num_agreeing * own.num_agreeing
             return Winner(
@@ -94,7 +102,7 @@ class Contest:
             starts = Starts(*take(starts[:3], slice(found.num_starts)), *starts[3:])
         if proposer.problem is self.problem:
             return Winner(found.best, starts, proposer.stepper)
-        is_unsafe = bool(proposer.space.on_rows) or found.standing.grade != SOUND
+        is_unsafe = bool(proposer.space.checked) or found.standing.grade != SOUND
         loose = branch(is_unsafe, lambda: proposer.refitted(params, self.watch), lambda: params)
         loose = interior(self.problem, loose, 1 / proposer.space.sample_size)
         run = begin(Space.of(self.problem), loose, FINISH_STEPS + 1)

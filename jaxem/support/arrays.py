@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
+from scipy import sparse
 
 from jaxem.support.errors import DataError
 
@@ -166,6 +167,11 @@ def _is_number(cell: Any) -> bool:
 
 
 def _clean_leaf(leaf: Any) -> Any:
+    if sparse.issparse(leaf):
+        raise DataError(
+            "An argument is a sparse matrix. Give it in long format, as the `row`, `col` and "
+            "`data` of `matrix.tocoo()`, with the counts as weights under `handlers.scale`."
+        )
     if isinstance(leaf, np.ma.MaskedArray):
         leaf = np.ma.filled(leaf.astype(float), np.nan) if np.ma.is_masked(leaf) else leaf.data
     elif isinstance(leaf, list) or hasattr(leaf, "to_numpy"):

@@ -16,6 +16,8 @@ SMALL_WORK = 50_000
 """Up to this many numbers a pass, a whole fit runs in less time than optimising its code takes."""
 LARGEST_INTERPRETED = 2**16
 """NumPy goes through arrays of this size about as fast as compiled code."""
+MEAN_INTERPRETED = 2**12
+"""Among very many small results, as from hundreds of sites, a few large ones cost little."""
 MOST_COMPILED = 64
 """How many compiled functions are kept. Each holds megabytes, and a hundred memory maps or more."""
 
@@ -61,15 +63,17 @@ def _compiled(job: _Job, is_small: bool) -> Any:
 
 
 @functools.lru_cache(maxsize=4 * MOST_COMPILED)
-def _trace(job: _Job) -> tuple[Any, Any, int]:
-    """The jaxpr, or None if NumPy cannot run it; the results' structure; the largest array."""
+def _trace(job: _Job) -> tuple[Any, Any, bool]:
+    """The jaxpr, or None if NumPy cannot run it; the results' structure; whether it is small."""
     examples = (jax.ShapeDtypeStruct(*k) if isinstance(k, tuple) else k() for k in job.kinds)
     closed, results = jax.make_jaxpr(job.jit(), return_shape=True)(*examples)
     steps = list(equations(closed))
     sizes = [each.aval.size for step in steps for each in (*step.invars, *step.outvars)]
     # An empty array has no maximum in NumPy.
     is_known = all(sizes) and all(step.primitive.name in OPERATIONS for step in steps)
-    return closed if is_known else None, jax.tree.structure(results), max(sizes, default=0)
+    made = sum(each.aval.size for step in steps for each in step.outvars)
+    is_small = max(sizes, default=0) <= LARGEST_INTERPRETED or made <= MEAN_INTERPRETED * len(steps)
+    return closed if is_known else None, jax.tree.structure(results), is_small
 
 
 def compiled(
@@ -97,9 +101,9 @@ def compiled_if_large(*static: int) -> Callable[[Function], Function]:
             job, leaves = _Job.of(function, static, args)
             if under_transform() or any(map(is_key, leaves)):
                 return _compiled(job, False)(*leaves)
-            closed, structure, largest = _trace(job)
-            if closed is None or largest > LARGEST_INTERPRETED:
-                return _compiled(job, largest <= LARGEST_INTERPRETED)(*leaves)
+            closed, structure, is_small = _trace(job)
+            if closed is None or not is_small:
+                return _compiled(job, is_small)(*leaves)
             with np.errstate(all="ignore"):
                 return structure.unflatten(interpret(closed, leaves))
 

@@ -3,7 +3,8 @@
 On a CPU, jaxlib splits a large batch of LAPACK work over XLA's threads and blocks one of them to
 wait, so the program hangs when as many such calls run at once as there are threads. LAPACK's own
 threads also spin against XLA's, which can slow a pass tenfold. So the factorisations of each pass
-are array code, and `eigh` takes a large batch in turns. Outside a trace they are NumPy's.
+are array code unless they are large, and `eigh` takes a large batch in turns. Outside a trace they
+are NumPy's.
 """
 
 from collections.abc import Callable
@@ -13,11 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 
 from jaxem.support.arrays import under_transform
 
 UNSPLIT_WORK = 10_000
 """A batch's count times its size cubed, safely under what jaxlib splits."""
+LARGEST_IN_ARRAYS = 96
+"""A larger matrix is factorised by LAPACK, one at a time."""
 DIRECTIONS_AT_ONCE = 32
 """How many columns of a Hessian are computed together, which bounds its memory."""
 
@@ -80,6 +84,11 @@ def _eigh(matrices: Array) -> tuple[Array, Array]:
 _eigh.def_vmap(lambda size, batched, matrices: (_eigh(matrices), (True, True)))
 
 
+def _one_by_one(function: Callable[[Array], Array], matrices: Array) -> Array:
+    flat = matrices.reshape(-1, *matrices.shape[-2:])
+    return jax.vmap(jax.custom_batching.sequential_vmap(function))(flat).reshape(matrices.shape)
+
+
 def _eliminate(rows: Array, lower: Array | None) -> Array:
     """Forward substitution by `lower`; if None, by the Cholesky factor of `rows`, as it appears."""
     position = np.arange(rows.shape[-1])[:, None]
@@ -99,6 +108,8 @@ def _eliminate(rows: Array, lower: Array | None) -> Array:
 @jax.custom_jvp
 @jax.jit
 def _cholesky(matrix: Array) -> Array:
+    if matrix.shape[-1] > LARGEST_IN_ARRAYS:
+        return _one_by_one(jnp.linalg.cholesky, matrix)
     return jnp.where(
         np.tri(matrix.shape[-1], dtype=bool), _eliminate((matrix + matrix.mT) / 2, None).mT, 0
     )
@@ -107,6 +118,9 @@ def _cholesky(matrix: Array) -> Array:
 @jax.custom_jvp
 @jax.jit
 def _invert_lower(lower: Array) -> Array:
+    if (size := lower.shape[-1]) > LARGEST_IN_ARRAYS:
+        identity = jnp.eye(size, dtype=lower.dtype)
+        return _one_by_one(lambda one: solve_triangular(one, identity, lower=True), lower)
     return _eliminate(
         jnp.broadcast_to(np.eye(lower.shape[-1], dtype=lower.dtype), lower.shape), lower
     )

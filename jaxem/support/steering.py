@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from scipy import sparse
 
 from jaxem.support.arrays import float_type, under_transform
 
@@ -97,6 +98,9 @@ def sum_by(labels: Any, values: Any, count: int) -> Any:
     """The sums along the last axis for each label, on a new last axis."""
     if under_transform():
         return jax.ops.segment_sum(values.T, labels, count).T
+    if values.ndim > 1 and len(values) > 8:  # then one product repays building its matrix
+        marks = np.ones(len(labels), values.dtype), labels, np.arange(len(labels) + 1)
+        return (sparse.csc_array(marks, (count, len(labels))) @ values.T).T
     if values.ndim > 1:
         return np.stack([sum_by(labels, each, count) for each in values])
     return np.bincount(labels, values, count).astype(values.dtype)

@@ -51,12 +51,13 @@ MOST_LANES, FEWEST_LANES = 16, 4  # starts or moves to a round; the fewest still
 SAMPLE_LANES = 12  # the most on a subsample, whose close calls get a second search
 ROUND_WORK = 8e7  # numbers in one pass of all lanes, about a twelfth of a second
 MOST_START_ROUNDS = 4  # by default; moves are the better use of any further rounds
-AGREEMENT, AGREEING_SHARE = 4, 0.25  # if these reach the best, one idle round ends the search
+AGREEMENT, AGREEING_SHARE = 4, 0.25  # if these reach the best, an idle round a latent ends it
 LEAST_PATIENCE, USUAL_PATIENCE = 12, 80  # otherwise, so many starts and moves without gain do,
 SEARCH_WORK = 2e8  # as many as compute this many numbers in one pass of each
 MOST_PATIENCE = 256  # more than usual, to try each swap between latents
 SECOND_PATIENCE = 32  # the most on each side, where a subsample hands a close call to all the data
-MOST_MOVES = 1024  # a bound on the time, whatever they gain
+MOST_MOVES = 16  # times the patience: a bound on the time, whatever they gain
+CLEAR_MARGIN, CLEAR_COST = 10, 10  # a cluster is plain by these log odds a row, and chance gains
 LEAST_GAIN = 0.01  # a smaller one is creeping along a ridge, and no other optimum
 FIRST_STAGE = 5  # steps before any run is dropped
 CATCH_UP = 10  # a run may yet gain this many times what the last third of its steps did
@@ -70,6 +71,8 @@ SEEDING_STEPS, SEEDING_TOL = 100, 0.1  # numerical parameters need only roughly 
 SUBSAMPLE = 2048  # rows for the race, which place a component of 5% to a tenth of its spread
 ROWS_PER_PARAMETER = 10  # more rows for a larger model, by the usual rule of thumb
 ROWS_PER_VALUE = 100  # and for a latent of many values, some of which will be rare
+LONG_ROWS_AS_ONE = 16  # rows in long format that count as one, as the columns of a wide row do
+RAGGED_SAMPLE = 4  # times the subsample, in place of all the data where most steps are padding
 WINDOW = 64  # consecutive steps taken from a long chain, and the fewest sequences taken
 BATCH_ROWS, BATCH_ENTRIES = (4096, 65_536), 2**23  # held for the search, of all the batches
 CHANCE_GAIN = 8  # what noise lets a component gain, besides 1 for each of its parameters
@@ -80,8 +83,10 @@ SURE_MARGIN = 80  # log odds beyond this underflow in float32
 MERGED_SHARE = 0.1  # of what a merge costs at first, the share that may be left after a refit
 MOST_MOVED_VALUES = 1024  # a move tabulates pairs of values; a larger latent is only drawn afresh
 MOST_SHAKEN = 0.5  # the greatest share of the labels that a shake changes
-CANDIDATES, LLOYD_STEPS = 4, 5  # for careful k-means: draws for each centre, and refinements
+CANDIDATES, K_MEANS_STEPS = 4, 10  # for careful k-means: draws for each centre, and refinements
+FEW_CENTRES, CENTRE_ROUNDS = 10, 4  # more than a few are merged from this many times as many
 MAX_WHITENED = 64  # wider features are not whitened, since their covariance is too noisy
+MOST_LEVELS = 64  # features for one categorical value; more levels share them
 FLAT_FEATURE = Epsilons(1e4)  # a direction with less variance than this is rounding error
 SEED_LEAK = 0.002  # responsibility outside a seed, so that no small cluster starts collapsed
 SHARP_LEAK = 1e-9  # the same for moves and careful seeds, which it would blur
@@ -107,6 +112,8 @@ PROBE_SIZE = 1e-9  # that is tested on values so small that any offset shows bes
 LOG_ZERO_SHARE = 1e-6  # a log density is still log 0 after a weight as small as this
 
 # Newton's method
+MOST_NEWTON = 4096  # values in one step; its eigenvectors take about ten seconds at this size
+MOST_NEWTON_IN_LAYERS = 256  # in a network; its curvature costs as many passes, and holds briefly
 MAX_ITERATIONS = 200  # on statistics, where a few are the rule; the next M-step goes on from there
 NO_CURVATURE = Epsilons(64)  # curvature below this, beside a unit diagonal or the slope, is none
 NEARLY_DEPENDENT = Epsilons(210, 0.7)  # covariates within 2e-9 (float32: 3e-3) can hide a gain,
@@ -132,6 +139,8 @@ PIECES_AGREE = Epsilons(power=0.75)  # how closely the pieces of a long chain mu
 SAME_IN_BATCHES = 1e-12  # relative; what the batches share may differ by rounding and no more
 
 # Errors
+MOST_COORDINATES = 5000  # for errors, derivatives and ranks, whose matrices then take 200 MB each
+MOST_SUMMARISED = 1000  # for a summary to work those out unasked
 OFF_OPTIMUM = 1e-2  # the most that Newton may gain at an optimum: 0.14 standard errors
 BOUNDARY = 1e-6  # a probability this close to 0 or 1 has no standard error
 PROBE = 0.05  # in standard errors: near enough for a parabola, and its fall is far above rounding

@@ -76,6 +76,16 @@ class Term:
         """About how many numbers a pass holds for each row."""
         raise NotImplementedError
 
+    @property
+    def num_statistics(self) -> int:
+        """About how many sums a pass keeps."""
+        raise NotImplementedError
+
+    @property
+    def products(self) -> int:
+        """What matrix products add to the work of a row, beyond its `width`."""
+        return 0
+
     def coefficients(self, cells: Cells, fast: bool) -> Cells:
         """What a pass needs of the cells, computed once for all its blocks."""
         return cells
@@ -83,6 +93,10 @@ class Term:
     def log_density(self, coefficients: Cells, rows: "Rows", fast: bool) -> tuple[Table, Collector]:
         """A block's log density, and the function from its responsibilities to statistics."""
         raise NotImplementedError
+
+    def key_of_table(self, rows: "Rows") -> Table | None:
+        """If its table runs along `KEY` and not along the rows, each row's place there."""
+        return None
 
     def trusts_fast_form(self, cells: Cells) -> Any:
         return True
@@ -123,7 +137,7 @@ class Rows:
     def __init__(self, term: Term, scope: Scope) -> None:
         self.term, self.scope, self.factor = term, scope, term.factor
         self.mask = self.table(term.factor.mask) if term.factor.mask else None
-        indices = [scope.table(node, [None] * len(node.shape)) for node in term.factor.keys]
+        indices = [scope.table(node, [None] * len(node.shape)) for node in term.factor.indices]
         self.key = combine(self._cell_of, *indices) if indices else None
 
     def _cell_of(self, *indices: Array) -> Array:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -25,7 +26,15 @@ class General(Term):
 
     def width(self, fast: bool) -> int:
         event = math.prod(self.site.value.shape[len(self.factor.dims) :]) if self.site.value else 1
-        return self.elements * self.states * event * (1 + min(self._count, DIRECTIONS_AT_ONCE))
+        # A layer of a network is about as wide as the root of its number of weights.
+        each = (
+            math.isqrt(self._count) if self.factor.is_wide else min(self._count, DIRECTIONS_AT_ONCE)
+        )
+        return self.elements * self.states * event * (1 + each)
+
+    @property
+    def num_statistics(self) -> int:
+        return math.prod(self.shape) * self._count ** (1 if self.factor.is_wide else 2)
 
     def log_density(self, coefficients: Cells, rows: Rows, fast: bool) -> tuple[Table, Collector]:
         x, present = rows.observed() if self.factor.x else (None, rows.mask)
@@ -41,10 +50,15 @@ class General(Term):
         def collect(responsibility: Table) -> Statistics:
             if local is None:
                 return {}
-            gradient, hessian = gradient_and_hessian(
-                lambda u: (responsibility * rows.summed(log_density(u))).values.sum(), local
-            )
-            statistics = {"gradient": gradient, "hessian": hessian}
+
+            def expected(local: Array) -> Array:
+                return (responsibility * rows.summed(log_density(local))).values.sum()
+
+            if self.factor.is_wide:
+                statistics = {"gradient": jax.grad(expected)(local)}
+            else:
+                gradient, hessian = gradient_and_hessian(expected, local)
+                statistics = {"gradient": gradient, "hessian": hessian}
             assert self.factor.magnitude is not None
             size = rows.summed(keep(present, rows.table(self.factor.magnitude)))
             statistics["magnitude"] = contract(responsibility, size, ()).values
@@ -65,11 +79,11 @@ class General(Term):
         return rows.summed(elements), collect
 
     def expected(self, cells: Cells, anchor: Cells, statistics: Statistics) -> Array:
-        """A quadratic that is exact to second order at the anchor."""
+        """Exact to second order at the anchor; if the term is wide, to first."""
         if not statistics:
             return jnp.zeros(())
         moved = cells["local"] - anchor["local"]
-        bend = (statistics["hessian"] * moved[..., None, :]).sum(-1)
+        bend = 0 if self.factor.is_wide else (statistics["hessian"] * moved[..., None, :]).sum(-1)
         return (moved * (statistics["gradient"] + bend / 2)).sum()
 
     def density_error(self, statistics: Statistics) -> Array:

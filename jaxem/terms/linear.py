@@ -1,6 +1,7 @@
 """An exponential family whose arguments do not vary by row: two matrix products a block."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -34,6 +35,10 @@ class Linear(Term):
         if self.site.role == "latent" and not self.factor.keys:
             return 0
         return self.elements * self.features * (self.states if self.factor.keys else 1)
+
+    @property
+    def num_statistics(self) -> int:
+        return math.prod(self.shape) * self.features
 
     def coefficients(self, cells: Cells, fast: bool) -> Cells:
         return {"natural": self.family.natural(cells)}

@@ -20,8 +20,11 @@ from jaxem.program import graph
 from jaxem.support.arrays import epsilon
 from jaxem.support.tables import Kind, Table, contract, keep, union
 from jaxem.support.thresholds import MOST_CANCELLATION, SINGULAR, VARIANCE_FLOOR
+from jaxem.terms import gaps
 from jaxem.terms.base import Cells, Collector, F, I, J, P, Q, Rows, Statistics
 from jaxem.terms.linear import Linear
+
+FEW_COLUMNS, COLUMNS_PER_COMPONENT = 16, 6
 
 _einsum = functools.partial(jnp.einsum, precision="highest")
 
@@ -44,17 +47,20 @@ class Normal(Linear):
         if fast and self.has_fast_form:
             return super().width(fast)
         columns = self.factor.local.size + 1 if self.factor.local else 1
-        return (
-            self.elements
-            * self.states
-            * self.size
-            * columns
-            * (self.size if self.factor.gaps else 1)
-        )
+        held = self.size * columns
+        if self.factor.gaps:
+            held = held + self.factor.gaps**2 if self._has_few_gaps else held * self.size
+        return self.elements * self.states * held
+
+    @property
+    def products(self) -> int:
+        return self.elements * self.states * self.size * (self.size // 8)
 
     @property
     def has_fast_form(self) -> bool:  # type: ignore[override]
-        return self.factor.kind == "statistics"
+        """It builds each row's products of columns, which only enough components repay."""
+        is_narrow = self.size <= max(FEW_COLUMNS, COLUMNS_PER_COMPONENT * self.states)
+        return self.factor.kind == "statistics" and is_narrow and not self._is_sure_of_gaps
 
     def mean(self, cells: Cells) -> Array:
         return gaussian.vector(cells, cells["loc"])
@@ -70,6 +76,9 @@ class Normal(Linear):
                 "centre": centre,
                 "natural": self.family.natural(cells | {"loc": cells["loc"] - centre}),
             }
+        if self.factor.gaps and self._has_few_gaps:
+            spread = gaussian.spread(cells)
+            return cells | spread._asdict() | {"precision": spread.precision}
         if self.factor.gaps:
             return cells | {"covariance": gaussian.gram(gaussian.root(cells).mT)}
         return cells | gaussian.spread(cells)._asdict()
@@ -90,9 +99,10 @@ class Normal(Linear):
             mean = rows.lift(coefficients["loc"], *event)
         else:
             mean = rows.table(self.factor.row, coefficients.get("local"))
-        residual, unseen = keep(present, x - mean), None
+        residual, found = keep(present, x - mean), None
         if self.factor.gaps:
-            log_density, residual, unseen = self._condition(coefficients, rows, residual)
+            found = self.conditioned(coefficients, rows, residual)
+            log_density, residual = found[:2]
         else:
             whitening = rows.lift(coefficients["whitening"], I, J)
             white = contract(
@@ -103,34 +113,40 @@ class Normal(Linear):
 
         def collect(responsibility: Table) -> Statistics:
             weight = keep(present, responsibility.spread(x.reduce(jnp.sum, [I]).axes, x.sizes))
-            return self._moments(rows, weight, keep(present, x), residual, unseen)
+            return self._moments(rows, weight, keep(present, x), residual, found)
 
         return rows.summed(keep(present, log_density)), collect
 
-    def _condition(
-        self, coefficients: Cells, rows: Rows, residual: Table
-    ) -> tuple[Table, Table, Table]:
-        covariance = rows.lift(coefficients["covariance"], I, J)
-        axes = tuple(axis for axis in union(covariance, residual) if axis.kind != Kind.EVENT)
-        log_density, filled, unseen = gaussian.condition(
-            covariance.on((I, J, *axes)), residual.on((I, *axes))
-        )
-        return (
-            Table.of(log_density, axes),
-            Table.of(filled, (I, *axes)),
-            Table.of(unseen, (I, J, *axes)),
-        )
+    def conditioned(self, coefficients: Cells, rows: Rows, residual: Table) -> gaps.Conditioned:
+        if not self._has_few_gaps:
+            return gaps.on_present(rows.lift(coefficients["covariance"], I, J), residual)
+        matrices = (rows.lift(coefficients[name], I, J) for name in ("precision", "whitening"))
+        log_peak = rows.lift(coefficients["log_peak"])
+        return gaps.on_gaps(next(matrices), next(matrices), log_peak, residual, self.factor.gaps)
+
+    @property
+    def _is_sure_of_gaps(self) -> bool:
+        return 0 < self.factor.gaps < self.size
+
+    @property
+    def _has_few_gaps(self) -> bool:
+        is_shared = all(axis.kind == Kind.LATENT for axis in self.axes)
+        return is_shared and gaps.has_few_gaps(self.factor.gaps, self.size)
 
     def _moments(
-        self, rows: Rows, weight: Table, x: Table, residual: Table, unseen: Table | None
+        self, rows: Rows, weight: Table, x: Table, residual: Table, found: gaps.Conditioned | None
     ) -> Statistics:
         size, other = self.size, residual.rename({I: J})
         moments = {
             "rows": rows.collect(weight, Table.of(1.0)),
             "scatter": rows.collect(weight * residual, other, i=size, j=size),
         }
-        if unseen:
-            moments["scatter"] += rows.collect(weight, unseen, i=size, j=size)
+        if found and found.places:
+            moments["scatter"] += gaps.summed_unseen(
+                found, weight, self.axes, rows.scope.sizes, size
+            )
+        elif found:
+            moments["scatter"] += rows.collect(weight, found.unseen, i=size, j=size)
         if self.factor.row is None:
             return moments | {"residual": rows.collect(weight, residual, i=size)}
         moments["level"] = rows.collect(weight, x.map(lambda v: jnp.nan_to_num(v) ** 2), i=size)
