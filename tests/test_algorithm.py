@@ -163,7 +163,7 @@ def test_forward_backward_equals_the_sum_over_every_path(kernel):
 
     @jax.jit
     def run(moves, emitted):
-        message, down, *_ = kernel(moves, emitted, np.ones((4, 1), bool))
+        message, down, *_ = kernel(markov.Moves(moves, None), emitted, np.ones((4, 1), bool))
         return message, *down(jax.nn.softmax(message, 0))
 
     message, states, pairs = run(moves, emitted)

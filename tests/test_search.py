@@ -66,7 +66,8 @@ def test_rows_of_no_weight_do_not_crowd_out_the_others():
     assert_reaches(by_cluster(clusters), models.gaussian_mixture, x, 4, row_weights=weights)
 
 
-def test_moves_mend_what_no_start_gets_right():
+def test_moves_mend_what_no_start_gets_right(monkeypatch):
+    monkeypatch.setattr("jaxem.solve.seeds.FEW_CENTRES", 1000)  # merged centres would be right
     rng = np.random.default_rng(0)
     centres = 6.0 * np.indices((10, 10)).reshape(2, -1).T
     x = rng.normal(centres[rng.integers(100, size=4_000)])

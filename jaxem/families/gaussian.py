@@ -95,12 +95,25 @@ def _natural(arguments: Arguments) -> Array:
     return jnp.concatenate([constant[..., None], pull, products], axis=-1)
 
 
-def _products(x: Array, present: Array) -> Array:
-    """Of a vector that is 0 where it is absent. With `present` for the 1, so is every product."""
-    i, j = np.triu_indices(len(x) + 1)
-    padded = jnp.concatenate([jnp.broadcast_to(present, x.shape[1:]).astype(x.dtype)[None], x])
-    flat = lax.optimization_barrier(padded.reshape(len(padded), -1))
-    return (flat[i] * flat[j]).reshape(-1, *x.shape[1:])
+def products(x: Array) -> Array:
+    """The entries along the first axis, and then their products."""
+    if len(x) == 1:
+        return jnp.concatenate([x, x * x])
+    return _pairs(jnp.concatenate([jnp.ones_like(x[:1]), x]), 1)
+
+
+def _statistics(x: Array, present: Any) -> Array:
+    """Of a vector that is 0 where it is absent. With `present` for the 1, so is every statistic."""
+    ones = jnp.broadcast_to(present, x.shape[1:]).astype(x.dtype)[None]
+    if len(x) == 1:
+        return jnp.concatenate([ones, products(x)])
+    return _pairs(jnp.concatenate([ones, x]), 0)
+
+
+def _pairs(x: Array, skipped: int) -> Array:
+    i, j = np.triu_indices(len(x))
+    flat = lax.optimization_barrier(x.reshape(len(x), -1))
+    return (flat[i[skipped:]] * flat[j[skipped:]]).reshape(-1, *x.shape[1:])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -128,7 +141,7 @@ def _multivariate(spelling: str) -> Gaussian:
         name="MultivariateNormal",
         arguments={"loc": 1, spelling: 2},
         natural=_natural,
-        statistics=_products,
+        statistics=_statistics,
         in_support=lambda x, _: jnp.ones(x.shape[:-1], bool),
         support="finite",
         expectations="rows, residuals and their outer products",
@@ -147,7 +160,7 @@ FAMILIES: dict[type, Family] = {
         name="Normal",
         arguments={"loc": 0, "scale": 0},
         natural=_natural,
-        statistics=_products,
+        statistics=_statistics,
         in_support=lambda x, _: jnp.ones(x.shape, bool),
         support="finite",
         expectations="rows, residuals and their squares",
@@ -157,7 +170,7 @@ FAMILIES: dict[type, Family] = {
         name="LogNormal",
         arguments={"loc": 0, "scale": 0},
         natural=_natural,
-        statistics=_products,
+        statistics=_statistics,
         transform=jnp.log,
         log_base=lambda x, _: -jnp.log(x),
         in_support=lambda x, _: x > 0,

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxem.program import Description, graph
 from jaxem.program.layout import latent_axis
+from jaxem.support.arrays import real
 from jaxem.support.tables import Axis, Kind, Table, total
 from jaxem.terms.base import Statistics, Term
 
@@ -42,7 +43,7 @@ class Components:
 
         They give Kish's effective size, on the frequencies' roots so that uneven ones cost little.
         """
-        first = responsibility * frequency.map(lambda w: jnp.where(w > 0, w, 1) ** -0.5)
+        first = responsibility * frequency.map(lambda w: lax.rsqrt(real(jnp.where(w > 0, w, 1))))
         second = responsibility.map(jnp.square) * weight.map(lambda w: 1 / jnp.where(w > 0, w, 1))
         return jnp.stack([self._flat(table.sum_to(self.sizes)) for table in (first, second)])
 

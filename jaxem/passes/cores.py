@@ -18,8 +18,6 @@ from jaxem.support.steering import on_host
 WORK_PER_CORE = 1_000_000
 """About a millisecond, which repays a visit to the host."""
 MAX_CORES = 16
-WIDE = 64
-"""With this many statistics a row, a pass is mostly matrix products, which XLA shares itself."""
 
 
 def num_cores() -> int:
@@ -29,9 +27,8 @@ def num_cores() -> int:
 
 def useful_cores(problem: Problem) -> int:
     is_direct = not under_transform() and problem.mesh is None and jax.default_backend() == "cpu"
-    wide = any(t.has_fast_form and t.width(True) >= WIDE * t.steps for t in problem.plan.terms)
     undivided = (i for i in range(len(problem.plan.parts)) if not problem.is_divided(i))
-    if not is_direct or wide or sum(map(problem.work_in, undivided)) > WORK_PER_CORE / 100:
+    if not is_direct or sum(map(problem.work_in, undivided)) > WORK_PER_CORE / 100:
         return 1
     return max(1, min(num_cores(), MAX_CORES, problem.work // WORK_PER_CORE))
 

@@ -38,7 +38,7 @@ def block_rows(part: Part, width: int) -> int:
         # Each step of a chain is a loop's step too, which only many sequences at once repay.
         rows = min(2**22 // width, max(120, 2**19 // width), 504)
     else:
-        rows = min(2**20 // width, 4088)
+        rows = min(2**19 // width, 4088)
     # Each block adds to all the statistics, which should be the lesser part of its work.
     return max(2, rows, 4 * sum(term.num_statistics for term in part.terms) // width)
 

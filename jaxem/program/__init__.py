@@ -10,9 +10,9 @@ from jaxem.program import graph
 from jaxem.program.arguments import argument_checks, poison
 from jaxem.program.checks import Check, covariate_checks, unmasked, value_checks
 from jaxem.program.covariates import with_safe_covariates
-from jaxem.program.factors import Factor, factor_of
+from jaxem.program.factors import Factor, factor_of, is_gated
 from jaxem.program.flags import Settled, settled_conditions, with_conditions
-from jaxem.program.gaps import most_gaps
+from jaxem.program.gaps import Gaps, gaps_in
 from jaxem.program.graph import Node
 from jaxem.program.indices import index_checks
 from jaxem.program.jaxprs import derive
@@ -40,13 +40,12 @@ class Description:
 
 
 def describe_program(program: Program, constants: Constants) -> Description:
-    vectors = (s for s in program.unpack()[1] if s.family and s.family.name == "MultivariateNormal")
-    gappy = frozenset((s.name, most_gaps(s, constants)) for s in vectors)
-    return _describe(program, gappy, settled_conditions(program, constants))
+    gaps = tuple(gaps_in(site, constants) for site in program.unpack()[1])
+    return _describe(program, gaps, settled_conditions(program, constants))
 
 
 @functools.lru_cache(maxsize=64)
-def _describe(program: Program, gappy: frozenset[tuple[str, int]], settled: Settled) -> Description:
+def _describe(program: Program, gaps: tuple[Gaps, ...], settled: Settled) -> Description:
     declared, sites = with_conditions(program.unpack(), settled)
     parameters = {parameter.name: parameter for parameter in declared}
     priors, groups, roles = classify(parameters, sites, program.latents)
@@ -60,9 +59,11 @@ def _describe(program: Program, gappy: frozenset[tuple[str, int]], settled: Sett
     read = {member: exposed(group, member) for group in groups for member in group.members}
 
     def factor(member: Placed, group: Group) -> Factor:
-        gaps = max((most for name, most in gappy if name == member.site.name), default=0)
-        nan = poison(member.site, parameters)
-        return with_safe_covariates(factor_of(member, group, gaps, nan, read[member]))
+        own = [each for s, each in zip(sites, gaps, strict=True) if s.name == member.site.name]
+        most, nan = max(each.most for each in own), poison(member.site, parameters)
+        found = with_safe_covariates(factor_of(member, group, most, nan, read[member]))
+        is_whole = all(each.is_complete for each in own) and not is_gated(member.site)
+        return replace(found, is_complete=is_whole)
 
     def with_poison(prior: Site) -> Site:
         nan = poison(prior, parameters)

@@ -66,6 +66,8 @@ class Factor:
     """The size of the terms whose sum is the log density."""
     gaps: int = 0
     """A bound on the missing entries of an event that is partly present; its size if unknown."""
+    is_complete: bool = False
+    """Whether `x` is known to hold no NaN where it is not masked."""
     poison: Node | None = None
     """NaN where the parameters make an argument invalid, and else 0."""
     exposed: Node | None = None

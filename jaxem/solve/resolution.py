@@ -16,7 +16,13 @@ from jaxem.support.arrays import float_type
 from jaxem.support.linalg import singular_values
 from jaxem.support.steering import on_host, without_slope, xp
 from jaxem.support.tables import Axis, Kind
-from jaxem.support.thresholds import EXACTLY_DEPENDENT, NEARLY_DEPENDENT, NO_RANK, SUBSAMPLE
+from jaxem.support.thresholds import (
+    EXACTLY_DEPENDENT,
+    FAINT_RANK,
+    NEARLY_DEPENDENT,
+    NO_RANK,
+    SUBSAMPLE,
+)
 from jaxem.terms.base import Term
 
 
@@ -26,12 +32,14 @@ def has_blurred_covariates(problem: Problem) -> Any:
 
 
 def hides_rank(problem: Problem) -> Any:
-    """Whether more of the covariates are independent once they are centred."""
+    """Whether centring makes more covariates independent, or some barely are as it is."""
 
-    def rank(design: Any) -> Any:
-        return (_shares(design) > NO_RANK()).sum()
+    def of_design(design: Any) -> Any:
+        shares, centred = _shares(design), _shares(design - design[:1])
+        is_faint = (shares > NO_RANK()) & (shares < FAINT_RANK * NO_RANK())
+        return is_faint.any() | ((centred > NO_RANK()).sum() >= (shares > NO_RANK()).sum())
 
-    return _any(rank(design - design[:1]) + 1 > rank(design) for design in _all_designs(problem))
+    return _any(map(of_design, _all_designs(problem)))
 
 
 def _any(marks: Iterable[Any]) -> Any:

@@ -70,19 +70,20 @@ def _solve(
     batches: Batches | None = None,
 ) -> Solution:
     settings, room, key = options.settings, options.settings.max_steps + 1, _words(key)
-    problem = problem if batches else with_ties(problem)
+    problem = with_ties(problem) if under_transform() else problem
     given, declared = (interior(problem, params) for params in start)
-    support = Support(problem, given)
+    support, has_ties = Support(problem, given), bool(batches) or under_transform()
 
     stepper = Stepper(problem, batches=batches) if batches else Stepper(problem.padded)
     if options.mesh and not batches:
         stepper = Stepper(on_mesh(problem.padded, options.mesh))
     if (options.num_starts or default_lanes(problem)) == 1:
-        return _solution(_run(stepper, given, settings, room, watch), room, support)
+        return _solution(_run(stepper, given, settings, room, watch), room, support, has_ties)
 
     # A closed form forgets where it began, so a bad value given for one should not reach the seeds.
     updates = problem.plan.updates
     origin = {name: (declared if updates[name].closed_form else given)[name] for name in updates}
+    problem = problem if has_ties else with_ties(problem)
     held = sample_of_batches(batches, key) if batches else Sample(problem)
     contest = Contest(problem, key, origin, settings, support, watch)
     run, starts, own = contest.winner(held, given, options.num_starts, options.has_free_search)
@@ -91,7 +92,7 @@ def _solve(
         run, starts = batches.cluster.agreed(on_host((run, starts)))
     run = resumed(run._replace(history=run.history_of(room)), settings)
     run = climb(stepper, Space.of(problem), run, settings, watch)
-    return _solution(run, room, support)._replace(starts=starts)
+    return _solution(run, room, support, has_ties or stepper is own)._replace(starts=starts)
 
 
 def _words(key: Array) -> Any:
@@ -107,9 +108,14 @@ def _run(
     return climb(stepper, space, begin(space, params, room), settings, watch)
 
 
-def _solution(run: Run, room: int, support: Support) -> Solution:
+def _solution(run: Run, room: int, support: Support, has_ties: bool) -> Solution:
+    """Unless it `has_ties`, the run's passes took no notice of rows that are the same."""
     state, point, history = run.state, run.state.point, run.history_of(room)
     has_rested = (state.status == Status.CONVERGED) | (state.status == Status.STALLED)
+    if not has_ties and has_rested:
+        point = point._replace(
+            health=point.health._replace(rows=support.among_ties(point.health.rows, point.params))
+        )
     is_unsupported = support.shortfall(point.health.rows).is_unsupported.any()
     status = select(has_rested & is_unsupported, np.int32(Status.COLLAPSED), state.status)
     if possibly(is_doubtful := (status == Status.CONVERGED) & point.health.is_flat):
@@ -125,7 +131,7 @@ def _solution(run: Run, room: int, support: Support) -> Solution:
         num_passes=state.passes,
         starts=Starts(history[None, :TRACK], point.objective[None], is_sound[None]),
         status=status,
-        last=state,
+        last=state._replace(point=point),
     )
 
 
@@ -162,7 +168,7 @@ def _solve_reweighted(
 ) -> Solution:
     problem = queries.reweighted(problem, weights)
     start = interior(problem, start, 1 / problem.sample_size)
-    return _solution(_run(Stepper(problem), start, settings, 1), 1, Support(problem, start))
+    return _solution(_run(Stepper(problem), start, settings, 1), 1, Support(problem, start), True)
 
 
 def standing(problem: Problem, params: Params) -> Solution:

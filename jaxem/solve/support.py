@@ -88,6 +88,13 @@ class Support:
         is_unsupported = (is_few & (spare < 0.5)) | has_thin_column
         return Shortfall(is_unsupported, xp.where(is_few, needs.parameters * excess, 0))
 
+    def among_ties(self, rows: Any, params: Params) -> Any:
+        """The `rows` of a pass that knew no ties, counted again if those could matter."""
+        problem = with_ties(self.problem)
+        most = max((table.values.max() for table in problem.ties.values()), default=0)
+        is_close = most and self.shortfall(rows / most).is_unsupported.any()
+        return _rows_at(problem, params) if is_close else rows
+
     @functools.cached_property
     def _is_open(self) -> Any:
         """For each component, whether its spread can reach 0, with no bound in the way."""
@@ -192,9 +199,12 @@ def is_supported(problem: Problem, params: Params) -> Any:
     if not problem.plan.components:
         return np.True_
     problem = problem if problem.batches else with_ties(problem)
+    return ~Support(problem, params).shortfall(_rows_at(problem, params)).is_unsupported.any()
+
+
+def _rows_at(problem: Problem, params: Params) -> Any:
     expectations = problem.summed(lambda own, _: _e_step(own, params))
-    rows = on_host(_rows(problem.padded, params, expectations))
-    return ~Support(problem, params).shortfall(rows).is_unsupported.any()
+    return on_host(_rows(problem.padded, params, expectations))
 
 
 _e_step = compiled()(e_step)

@@ -26,6 +26,9 @@ _QUICK = {
     "xla_backend_optimization_level": 0,
     "xla_disable_hlo_passes": "while-loop-invariant-code-motion",
 }
+# Folding a constant as large as the data is far slower than computing it.
+_ONCE = {"xla_disable_hlo_passes": "constant_folding"}
+_OPTIONS: dict[str, dict[str, Any]] = {"quick": _QUICK, "once": _ONCE, "full": {}}
 
 
 class _Job(NamedTuple):
@@ -58,8 +61,8 @@ class _Job(NamedTuple):
 
 
 @functools.lru_cache(maxsize=MOST_COMPILED)
-def _compiled(job: _Job, is_small: bool) -> Any:
-    return job.jit(**_QUICK) if is_small else job.jit()
+def _compiled(job: _Job, manner: str) -> Any:
+    return job.jit(**_OPTIONS[manner])
 
 
 @functools.lru_cache(maxsize=4 * MOST_COMPILED)
@@ -85,7 +88,8 @@ def compiled(
         @functools.wraps(function)
         def call(*args: Any) -> Any:
             job, leaves = _Job.of(function, static, args)
-            return _compiled(job, not under_transform() and work(*args) <= SMALL_WORK)(*leaves)
+            is_small = not under_transform() and work(*args) <= SMALL_WORK
+            return _compiled(job, "quick" if is_small else "full")(*leaves)
 
         return cast(Function, call)
 
@@ -100,10 +104,10 @@ def compiled_if_large(*static: int) -> Callable[[Function], Function]:
         def call(*args: Any) -> Any:
             job, leaves = _Job.of(function, static, args)
             if under_transform() or any(map(is_key, leaves)):
-                return _compiled(job, False)(*leaves)
+                return _compiled(job, "full")(*leaves)
             closed, structure, is_small = _trace(job)
             if closed is None or not is_small:
-                return _compiled(job, is_small)(*leaves)
+                return _compiled(job, "quick" if is_small else "once")(*leaves)
             with np.errstate(all="ignore"):
                 return structure.unflatten(interpret(closed, leaves))
 

@@ -22,12 +22,24 @@ UNSPLIT_WORK = 10_000
 """A batch's count times its size cubed, safely under what jaxlib splits."""
 LARGEST_IN_ARRAYS = 96
 """A larger matrix is factorised by LAPACK, one at a time."""
+FEW_SUMS, LONG_SUM, STRANDS = 24, 2048, 8
 DIRECTIONS_AT_ONCE = 32
 """How many columns of a Hessian are computed together, which bounds its memory."""
 
 
 def matmul(left: Any, right: Any) -> Any:
     return jnp.matmul(left, right, precision="highest") if under_transform() else left @ right
+
+
+def long_matmul(left: Array, right: Array) -> Array:
+    """For a few long sums, a CPU's matrix product is several times slower than plain arithmetic."""
+    length = left.shape[-1]
+    if left.shape[-2] * right.shape[-1] > FEW_SUMS or length < LONG_SUM or length % STRANDS:
+        return matmul(left, right)
+    both = lax.optimization_barrier((left, right.mT))  # or each strand would compute them again
+    strands = zip(*(jnp.split(each, STRANDS, -1) for each in both), strict=True)
+    products = [a[..., :, None, :] * b[..., None, :, :] for a, b in strands]
+    return lax.optimization_barrier(sum(products[1:], products[0])).sum(-1)
 
 
 def gradient_and_hessian(function: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxem.support.linalg import matmul
+from jaxem.support.linalg import long_matmul
 from jaxem.support.steering import xp
 
 
@@ -166,7 +166,8 @@ def contract(left: Table, right: Table, kept: Collection[Axis]) -> Table:
         if axes[-1] in summed
         else matrices(tables[1], summed, free[1])
     )
-    product = matmul(matrices(tables[0], free[0], summed), second)
+    first = matrices(tables[0], free[0], summed)
+    product = long_matmul(first, second)
     product = lax.optimization_barrier(product) if swap else product
     out = shared + free[0] + free[1]
     return Table.of(product.reshape([sizes[axis] for axis in out]), out)

@@ -170,5 +170,6 @@ NO_COUNT = 1e-4  # an outcome that is expected less often than this, in all the 
 
 # Counting parameters
 NO_RANK = Epsilons(power=0.75)  # columns this near to dependent are so; a cubic in 5 years is 5e-11
-NOISE_MARGIN = 4  # so are those within this many times their measured rounding error
+FAINT_RANK = 50  # after a direction within this factor of that, the next may be lost in rounding
+NOISE_MARGIN = 4  # so are columns within this many times their measured rounding error
 ROUNDING_MOVE = Epsilons(4)  # that is measured by a move which changes little but the rounding

@@ -167,7 +167,7 @@ class Rows:
         present = None if self.term.site.role == "latent" else self.mask
         if self.term.site.role != "latent":
             x = x.spread(self.factor.sliced, self.scope.sizes)
-        if jnp.issubdtype(x.values.dtype, jnp.floating):
+        if jnp.issubdtype(x.values.dtype, jnp.floating) and not self.factor.is_complete:
             seen = x.map(lambda values: ~jnp.isnan(values)).reduce(jnp.any, [I, J])
             present = seen if present is None else combine(jnp.logical_and, present, seen)
         return x.map(lambda values: values.astype(float_type())), present

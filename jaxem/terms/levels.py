@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxem.program.layout import latent_axis
 from jaxem.support.tables import Kind, Table, keep
@@ -55,6 +56,7 @@ class Levels(Linear):
         for axis in picked:
             own = {F: level, KEY: rows.key}.get(axis) or Table.of(jnp.arange(sizes[axis]), [axis])
             place = place * Table.of(np.int32(sizes[axis])) + own
+        place = place.map(lambda values: lax.optimization_barrier(values.astype(jnp.int32)))
         shape, count = [sizes[a] for a in free], math.prod(sizes[a] for a in picked)
         natural = Table.of(coefficients["natural"], list(sizes)).full(picked + free, sizes)
         table = Table.of(natural.reshape(count, *shape), (F, *free)).take(F, place)

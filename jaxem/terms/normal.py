@@ -24,7 +24,7 @@ from jaxem.terms import gaps
 from jaxem.terms.base import Cells, Collector, F, I, J, P, Q, Rows, Statistics
 from jaxem.terms.linear import Linear
 
-FEW_COLUMNS, COLUMNS_PER_COMPONENT = 16, 6
+FEW_COLUMNS, COLUMNS_PER_COMPONENT = 16, 4
 
 _einsum = functools.partial(jnp.einsum, precision="highest")
 
@@ -44,7 +44,7 @@ class Normal(Linear):
         return self.family.spread_name
 
     def width(self, fast: bool) -> int:
-        if fast and self.has_fast_form:
+        if fast and self.has_fast_form and not self._is_wide:
             return super().width(fast)
         columns = self.factor.local.size + 1 if self.factor.local else 1
         held = self.size * columns
@@ -58,9 +58,12 @@ class Normal(Linear):
 
     @property
     def has_fast_form(self) -> bool:  # type: ignore[override]
-        """It builds each row's products of columns, which only enough components repay."""
-        is_narrow = self.size <= max(FEW_COLUMNS, COLUMNS_PER_COMPONENT * self.states)
-        return self.factor.kind == "statistics" and is_narrow and not self._is_sure_of_gaps
+        return self.factor.kind == "statistics" and not 0 < self.factor.gaps < self.size
+
+    @property
+    def _is_wide(self) -> bool:
+        """Then too few components share each row's products of columns to repay building them."""
+        return self.size > max(FEW_COLUMNS, COLUMNS_PER_COMPONENT * self.states)
 
     def mean(self, cells: Cells) -> Array:
         return gaussian.vector(cells, cells["loc"])
@@ -72,6 +75,10 @@ class Normal(Linear):
     def coefficients(self, cells: Cells, fast: bool) -> Cells:
         if fast and self.has_fast_form:
             centre = self._centre(cells)
+            if self._is_wide:
+                spread = gaussian.spread(cells)
+                shift = _einsum("...ij,...j->...i", spread.whitening, cells["loc"] - centre)
+                return {"centre": centre, "shift": shift} | spread._asdict()
             return {
                 "centre": centre,
                 "natural": self.family.natural(cells | {"loc": cells["loc"] - centre}),
@@ -89,12 +96,8 @@ class Normal(Linear):
         if fast and self.has_fast_form:
             # A partly missing row puts NaN in the sums, and so sends the pass to the careful form.
             centred = x - Table.of(coefficients["centre"], self.axes + event)
-            centred = keep(present, centred)
-            axes = tuple(axis for axis in centred.axes if axis != I)
-            products = self.family.statistics(
-                centred.on((I, *axes)), present.on(axes) if present else 1
-            )
-            return self.from_features(coefficients["natural"], rows, Table.of(products, (F, *axes)))
+            about_centre = self._by_whitening if self._is_wide else self._by_products
+            return about_centre(coefficients, rows, keep(present, centred), present)
         if self.factor.row is None:
             mean = rows.lift(coefficients["loc"], *event)
         else:
@@ -117,16 +120,55 @@ class Normal(Linear):
 
         return rows.summed(keep(present, log_density)), collect
 
+    def _by_products(
+        self, coefficients: Cells, rows: Rows, x: Table, present: Table | None
+    ) -> tuple[Table, Collector]:
+        """The density is linear in the columns and their products."""
+        axes, natural = tuple(axis for axis in x.axes if axis != I), coefficients["natural"]
+        columns = [axis for axis in axes if axis not in self.kept]
+        if present or not columns:
+            statistics = self.family.statistics(
+                x.on((I, *axes)), present.on(axes) if present else 1
+            )
+            return self.from_features(natural, rows, Table.of(statistics, (F, *axes)))
+        # Complete columns share the statistic 1, which would be a third of the work.
+        products = Table.of(gaussian.products(x.on((I, *axes))), (F, *axes))
+        ones = Table.of(1.0).spread(columns, x.sizes)
+
+        def collect(responsibility: Table) -> Statistics:
+            sums = rows.collect(responsibility, products, f=self.features - 1)
+            return {
+                "sums": jnp.concatenate([rows.collect(responsibility, ones)[..., None], sums], -1)
+            }
+
+        constant = contract(rows.lift(natural[..., 0]), ones, self.kept)
+        return constant + contract(rows.lift(natural[..., 1:], F), products, self.kept), collect
+
+    def _by_whitening(
+        self, coefficients: Cells, rows: Rows, x: Table, present: Table | None
+    ) -> tuple[Table, Collector]:
+        whitening, other = rows.lift(coefficients["whitening"], I, J), x.rename({I: J})
+        white = contract(whitening, other, set(union(whitening, x)) - {J}) - rows.lift(
+            coefficients["shift"], I
+        )
+        distance = white.map(lambda w: w * w / 2).reduce(jnp.sum, [I])
+
+        def collect(responsibility: Table) -> Statistics:
+            weight = keep(present, responsibility.spread(set(x.axes) - {I}, x.sizes))
+            return {
+                "rows": rows.collect(weight, Table.of(1.0)),
+                "first": rows.collect(weight, x, i=self.size),
+                "second": rows.collect(weight * x, other, i=self.size, j=self.size),
+            }
+
+        return rows.summed(keep(present, rows.lift(coefficients["log_peak"]) - distance)), collect
+
     def conditioned(self, coefficients: Cells, rows: Rows, residual: Table) -> gaps.Conditioned:
         if not self._has_few_gaps:
             return gaps.on_present(rows.lift(coefficients["covariance"], I, J), residual)
         matrices = (rows.lift(coefficients[name], I, J) for name in ("precision", "whitening"))
         log_peak = rows.lift(coefficients["log_peak"])
         return gaps.on_gaps(next(matrices), next(matrices), log_peak, residual, self.factor.gaps)
-
-    @property
-    def _is_sure_of_gaps(self) -> bool:
-        return 0 < self.factor.gaps < self.size
 
     @property
     def _has_few_gaps(self) -> bool:
@@ -159,21 +201,27 @@ class Normal(Linear):
         return moments
 
     def about_means(self, cells: Cells, statistics: Statistics) -> Statistics:
-        if "sums" not in statistics:
+        if not self.has_fast_form:
             return statistics
-        place = np.zeros((self.size + 1, self.size + 1), int)
-        place[np.triu_indices(self.size + 1)] = np.arange(statistics["sums"].shape[-1])
-        moments = statistics["sums"][..., np.maximum(place, place.T)]
-        rows, first = moments[..., 0, 0], moments[..., 0, 1:]
+        if self._is_wide:
+            rows, first, second = (statistics[name] for name in ("rows", "first", "second"))
+        else:
+            place = np.zeros((self.size + 1, self.size + 1), int)
+            place[np.triu_indices(self.size + 1)] = np.arange(self.features)
+            moments = statistics["sums"][..., np.maximum(place, place.T)]
+            rows, first, second = moments[..., 0, 0], moments[..., 0, 1:], moments[..., 1:, 1:]
         offset = gaussian.vector(cells, cells["loc"] - self._centre(cells))
         return {
             "rows": rows,
             "residual": first - rows[..., None] * offset,
-            "scatter": _shifted(moments[..., 1:, 1:], first, rows, offset),
+            "scatter": _shifted(second, first, rows, offset),
         }
 
     def trusts_fast_form(self, cells: Cells) -> Any:
-        return not self.has_fast_form or (self._cancellation(cells) < MOST_CANCELLATION()).all()
+        return (
+            not self.has_fast_form
+            or (self._cancellation(cells) < self.size * MOST_CANCELLATION()).all()
+        )
 
     def _cancellation(self, cells: Cells) -> Array:
         """By what factor the terms of the fast form exceed their sum."""
@@ -222,7 +270,7 @@ class Normal(Linear):
         error = abs(spread.precision * statistics["scatter"]).sum((-2, -1))
         error += rows * abs(spread.log_peak)
         if self.factor.row is None:
-            error += rows * jnp.minimum(self._cancellation(cells), MOST_CANCELLATION())
+            error += rows * jnp.minimum(self._cancellation(cells), self.size * MOST_CANCELLATION())
             return epsilon() * error.sum()
         # A computed mean is rounded at the level of its terms, which moves each residual.
         level = statistics["level"]
