@@ -1,6 +1,6 @@
 """How often default settings find the best known optimum of generated problems.
 
-python comparisons/search.py                      seeds 1000 to 1095
+python comparisons/search.py                      seeds 5000 to 5095
 python comparisons/search.py --seeds 0 12         from one seed up to another
 
 The best known optimum is the one that EM reaches from the parameters that made the data. The other
@@ -111,7 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--seeds", type=int, nargs=2, default=(1000, 1096), metavar="SEED")
+    parser.add_argument("--seeds", type=int, nargs=2, default=(5000, 5096), metavar="SEED")
     heading("Log-likelihood above that of the best known start")
     by_kind = defaultdict(list)
     with warnings.catch_warnings(action="ignore"):

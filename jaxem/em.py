@@ -148,13 +148,13 @@ class EM:
 
     def _run_batches(self, key: jax.Array, batches: Iterable[tuple[Any, ...]], watch: Watch) -> Fit:
         with precision(self.dtype):
-            source = Batches(self._model, batches, cluster := Cluster(self.mesh))
+            source = Batches(self._model, batches, Cluster(self.mesh))
             problem, declared, _ = source.bound
             start = self._start(problem, declared)
             solution = solve_batches(source, _checked(key), start, self.options, watch)
             count = count_parameters(replace(problem, batches=source), solution.params, declared)
             solution, message = self._verdict(problem, solution, key)
-            status, message, count = cluster.agreed((solution.status, message, count))
+            status, message, count = source.cluster.agreed((solution.status, message, count))
             call = Call.standing_for(source, int(count))
         return Fit.of(self, call, problem, solution._replace(status=status), message)
 

@@ -124,6 +124,7 @@ own = np.split(x, [7000] * (int(count) - 1))[int(index)]
 em = jaxem.EM(jaxem.models.gaussian_mixture, init_params=start, num_starts=1, mesh=mesh)
 fits = {
     "whole": em.run(key, x, 3),
+    "whole batches": em.run_batches(key, [(x[:7000], 3), (x[7000:], 3)]),
     "own rows": em.run(key, own, num_components=3),
     "own batches": em.run_batches(key, [(part, 3) for part in np.array_split(own, 2 + int(index))]),
 }
@@ -159,11 +160,11 @@ def test_devices_and_processes_give_the_in_memory_answer(tmp_path, processes, de
     whole = jaxem.EM(models.gaussian_mixture, init_params=START, num_starts=1).run(KEY, X, 3)
     for output in outputs:
         answers = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
-        for name in "whole", "own rows", "own batches":
+        for name in "whole", "whole batches", "own rows", "own batches":
             assert_params(answers[name], whole.params | {"bic": whole.bic}, atol=1e-8, rtol=1e-12)
         assert_params(answers["errors"], whole.standard_errors(), rtol=1e-6)
         assert answers["searched"] == pytest.approx(whole.log_likelihood, abs=1e-7)
-        assert "infinite" in answers["refusal"]
+        assert "must be finite" in answers["refusal"]
 
 
 CACHED = """

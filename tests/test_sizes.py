@@ -14,6 +14,7 @@ from scipy import sparse, special, stats
 import jaxem
 from benchmarks import shapes, workloads
 from jaxem import models
+from jaxem.passes import partition
 from support import KEY, assert_never_falls, assert_params, plain_em, run
 
 
@@ -102,8 +103,11 @@ def test_thousands_of_effects_reach_least_squares_whatever_the_units():
     assert fit.params["sd"] == pytest.approx(np.sqrt(squares[0] / len(y)), rel=1e-5)
 
 
-@pytest.mark.parametrize("share", [0.1, 0.7], ids=["few gaps", "many gaps"])
-def test_wide_rows_with_gaps_take_the_textbook_step(share):
+@pytest.mark.parametrize(
+    "share", [0.1, 0.7, np.linspace(0, 0.95, 120)[:, None] ** 4], ids=["few", "many", "uneven"]
+)
+def test_wide_rows_with_gaps_take_the_textbook_step(share, monkeypatch):
+    monkeypatch.setattr(partition, "LEAST_SAVING", 10**9 if np.isscalar(share) else 100)
     work, rng = workloads.gaussian_mixture(120, 20, 2), np.random.default_rng(0)
     x = np.where(rng.random((120, 20)) < share, np.nan, work.args[0])
     x[5], x[6] = np.nan, work.args[0][6]
@@ -128,6 +132,12 @@ def test_wide_rows_with_gaps_take_the_textbook_step(share):
         for rows, w, more in zip(filled, shares, unseen, strict=True)
     ]
     np.testing.assert_allclose(em.run(KEY, x, 2).params["cov"], expected, atol=1e-9)
+
+
+def test_float32_follows_float64_in_one_process():
+    work = workloads.gaussian_mixture(200, 20, 2)
+    wide, narrow = (work.fit(dtype=dtype).log_likelihood for dtype in (np.float64, np.float32))
+    assert narrow == pytest.approx(wide, rel=1e-5)
 
 
 def test_a_wide_covariance_is_fitted_and_summarised_without_errors(capsys):

@@ -107,6 +107,16 @@ def test_powers_of_a_year_beyond_the_precision_are_refused(degree, dtype, capsys
     assert fit.num_params == degree + 1
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("levels", [2, 3, 7])
+def test_a_dummy_for_every_level_beside_a_constant_hides_nothing(levels, dtype):
+    rng = np.random.default_rng(levels)
+    design = np.c_[np.ones(3000), np.eye(levels)[rng.integers(levels, size=3000)]]
+    fit = jaxem.EM(polynomial, dtype=dtype).run(KEY, design, rng.normal(size=3000))
+    assert fit.converged
+    assert fit.num_params == levels
+
+
 def spiked(x, constraint, row_weights=1.0):
     weights = numpyro.param("weights", jnp.array([0.9, 0.1]), constraint=constraints.simplex)
     mean = numpyro.param("mean", jnp.array([0.0, 9.0]))

@@ -69,8 +69,8 @@ def _clock(lengths: Array, num_steps: int) -> Array:
     counts = np.asarray(lengths)
     if counts.sum() != num_steps or (counts < 0).any() or (counts % 1).any():
         raise ValueError(
-            f"`lengths` must be whole numbers that add up to the {num_steps} steps of the data, or "
-            f"have one for each padded sequence. There are {len(counts)}, with sum {counts.sum()}."
+            f"`lengths` must be counts, 0 or more, that add up to the {num_steps} steps, or one "
+            f"for each padded sequence. There are {len(counts)}, with sum {counts.sum()}."
         )
     counts = counts.astype(int)
     return np.arange(num_steps) - np.repeat(counts.cumsum() - counts, counts)

@@ -327,7 +327,8 @@ def triangle(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     rows, columns = np.tril_indices(size)
     places = np.zeros((size, size), int)
     places[rows, columns] = np.arange(len(rows))
-    return rows, columns, places
+    # JAX remembers the width at which it first saw an array, so these have one for all precisions.
+    return rows.astype(np.int32), columns.astype(np.int32), places.astype(np.int32)
 
 
 class Cholesky(Chart):

@@ -5,6 +5,7 @@ that one compiled pass serves them all. Otherwise each shape is compiled for, an
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -84,8 +85,11 @@ class Batches:
             )
         self.model, self.batches, self.cluster = model, batches, cluster
         self.columns: Columns = ()
-        marks = [each for own in cluster.of_each(self._read_largest) for each in own]
-        size = np.asarray(sum(cluster.of_each(lambda: self._size(marks))), float_type())
+        own, *others = cluster.of_each(self._read_largest)
+        if others and all(each == own for each in others):  # they are one data set
+            self.cluster, others = Cluster(cluster.local_mesh), []
+        marks = [*own, *itertools.chain(*others)]
+        size = np.asarray(sum(self.cluster.of_each(lambda: self._size(marks))), float_type())
         bound = bind_program(self.program, self.constants)
         self.bound: Bound = bound._replace(problem=replace(bound.problem, sample_size=size))
         """The largest batch, standing for them all in the M-step."""
@@ -97,7 +101,7 @@ class Batches:
             marks.append([None if is_key(a) else checksum(a) for a in _arrays(batch)])
             largest = max(largest or batch, batch, key=lambda b: sum(a.size for a in _arrays(b)))
         if largest is None:
-            raise DataError("`batches` holds no rows.")
+            raise DataError("The data, or all of `batches`, hold no rows.")
         with frame_hint(self.columns):
             self.program, self.constants = read(self.model, *largest)
         self.largest, self.count = largest, len(marks)
@@ -236,7 +240,7 @@ class Batches:
         return functools.reduce(add, self.cluster.of_each(lambda: functools.reduce(add, each())))
 
     def total(self, e_step: EStep, params: Params) -> Expectations:
-        devices = self.cluster.mesh and self.cluster.mesh.local_mesh
+        devices = self.cluster.local_mesh
 
         def each() -> Iterator[Any]:
             for problem in self.problems():

@@ -29,6 +29,10 @@ class Cluster:
     def rank(self) -> int:
         return jax.process_index() if self.size > 1 else 0
 
+    @property
+    def local_mesh(self) -> jax.sharding.Mesh | None:
+        return self.mesh and self.mesh.local_mesh
+
     def gathered(self, own: T) -> list[T]:
         """The value of each process, in order. They must all ask."""
         if self.size == 1:

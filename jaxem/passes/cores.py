@@ -18,6 +18,8 @@ from jaxem.support.steering import on_host
 WORK_PER_CORE = 1_000_000
 """About a millisecond, which repays a visit to the host."""
 MAX_CORES = 16
+HANDING_OVER = 8
+"""The work of that for each statistic."""
 
 
 def num_cores() -> int:
@@ -30,7 +32,9 @@ def useful_cores(problem: Problem) -> int:
     undivided = (i for i in range(len(problem.plan.parts)) if not problem.is_divided(i))
     if not is_direct or sum(map(problem.work_in, undivided)) > WORK_PER_CORE / 100:
         return 1
-    return max(1, min(num_cores(), MAX_CORES, problem.work // WORK_PER_CORE))
+    # Each share makes all the statistics, and hands them over.
+    least = max(WORK_PER_CORE, HANDING_OVER * sum(t.num_statistics for t in problem.plan.terms))
+    return max(1, min(num_cores(), MAX_CORES, problem.work // least))
 
 
 EStep = Callable[[Problem, Params], Expectations]

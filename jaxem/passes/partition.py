@@ -1,7 +1,8 @@
 """The partition of the data into whole units, which blocks, cores, devices and subsamples share.
 
 Plain rows are cut where they lie. Uneven units are first laid out in *stacks*, whose blocks have
-one shape: long format is sorted by owner, and ragged sequences are grouped by length.
+one shape: long format is sorted by owner, ragged sequences are grouped by length, and wide
+normal rows by their number of gaps.
 """
 
 import itertools
@@ -20,7 +21,9 @@ from jaxem.support.arrays import held
 from jaxem.support.compiling import compiled_if_large
 from jaxem.support.steering import on_host, xp
 from jaxem.support.tables import Axis, Kind, Table, combine
-from jaxem.terms.base import Rows
+from jaxem.terms import gaps
+from jaxem.terms.base import I, Rows
+from jaxem.terms.normal import Normal
 
 if TYPE_CHECKING:
     from jaxem.passes.problem import Problem
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
 LEAST_SAVING, LEAST_SAVED_SHARE = 1_000_000, 0.2
 """Each stack is compiled, so one more must spare a pass this many numbers, and this share."""
 MOST_STACKS = 5
+OWNERS_PER_BLOCK = 4
+"""At least, since a block can be longer than the others by one owner's rows."""
 
 
 def block_rows(part: Part, width: int) -> int:
@@ -48,7 +53,8 @@ def stacks_of(problem: "Problem") -> dict[int, list[Stack]]:
     found = {}
     for index, part in enumerate(problem.plan.parts):
         if part.is_divisible:
-            found[index] = (_by_owner if part.group.links else _by_length)(problem, index)
+            lay_out = _by_owner if part.owners else _by_length if masked_time(part) else _by_gaps
+            found[index] = lay_out(problem, index)
     return {index: stacks for index, stacks in found.items() if stacks}
 
 
@@ -103,7 +109,10 @@ def _by_owner(problem: "Problem", index: int) -> list[Stack]:
     assert rows is not None
     count = problem.sizes(index)[rows]
     loads = 1 + sum(np.bincount(owner, minlength=count) for owner in owners.values())
-    total, wanted = np.cumsum(loads), max(block_rows(part, part.careful_width), np.max(loads))
+    total, wanted = (
+        np.cumsum(loads),
+        max(block_rows(part, part.careful_width), OWNERS_PER_BLOCK * np.max(loads)),
+    )
     if total[-1] <= 2 * wanted:
         return []
     block_of_unit = np.unique((total - 1) // wanted, return_inverse=True)[1]
@@ -160,7 +169,6 @@ def _by_length(problem: "Problem", index: int) -> list[Stack]:
     rows, time = part.group.rows, masked_time(part)
     if rows is None or time is None or problem.work_in(index) < LEAST_SAVING:
         return []
-    # An axis of one entry would change the program.
     lengths = np.maximum(on_host(lengths_of(problem, index)), 2)
     order = np.argsort(-lengths, stable=True)
     per_step = problem.work_in(index) / (sizes[rows] * sizes[time])
@@ -169,14 +177,18 @@ def _by_length(problem: "Problem", index: int) -> list[Stack]:
         return []
     stacks = []
     for start, stop in itertools.pairwise(edges):
-        members = np.append(order[start:stop], [NOWHERE] * (stop - start == 1)).astype(np.int32)
         steps = np.arange(lengths[order[start]], dtype=np.int32)
-        stacks.append(_stack(problem, {time: steps, rows: members}, {}, 0))
+        stacks.append(_stack(problem, {time: steps, rows: _at_least_two(order[start:stop])}, {}, 0))
     return stacks
 
 
+def _at_least_two(positions: np.ndarray) -> np.ndarray:
+    """An axis of one entry would change the program."""
+    return np.append(positions, [NOWHERE] * (len(positions) == 1)).astype(np.int32)
+
+
 def _edges(lengths: np.ndarray, least_saving: float) -> list[int]:
-    """Where to cut lengths that are in falling order: each time, where that saves most steps."""
+    """Where to cut rows whose lengths, or costs, fall: each time, where that saves most."""
     edges, places = np.array([0, len(lengths)]), np.arange(len(lengths))
     for _ in range(MOST_STACKS - 1):
         group = np.searchsorted(edges, places, side="right")
@@ -186,3 +198,42 @@ def _edges(lengths: np.ndarray, least_saving: float) -> list[int]:
             break
         edges = np.sort(np.append(edges, savings.argmax()))
     return edges.tolist()
+
+
+# Gaps in wide rows
+
+
+def _with_gaps(part: Part) -> list[Normal]:
+    normals = (term for term in part.terms if isinstance(term, Normal))
+    return [term for term in normals if term.factor.gaps and term.size > gaps.NARROW]
+
+
+@compiled_if_large(1)
+def _gap_counts(problem: "Problem", index: int) -> Array:
+    """For each row, the most in any vector that is partly present."""
+    part, sizes, most = problem.plan.parts[index], problem.sizes(index), Table.of(1)
+    for term in _with_gaps(part):
+        x = Rows(term, replace(problem.scope({}), sizes=sizes)).observed()[0]
+        counts = x.map(jnp.isnan).reduce(jnp.sum, [I])
+        counts = combine(jnp.remainder, counts, Table.of(term.size))
+        most = combine(jnp.maximum, most, counts.reduce(jnp.max, set(x.axes) - {part.group.rows}))
+    return most.full([part.group.rows], sizes)
+
+
+def _by_gaps(problem: "Problem", index: int) -> list[Stack]:
+    """So that a few rows which are nearly empty do not set the cost of all."""
+    part = problem.plan.parts[index]
+    rows, terms = part.group.rows, _with_gaps(part)
+    if rows is None or not terms or any(graph.variables(t.factor.x, "param") for t in terms):
+        return []
+    counts = np.maximum(on_host(_gap_counts(problem, index)), 2).astype(int)
+    order = np.argsort(-counts, stable=True)
+    costs = sum(t.elements * t.states * gaps.work(counts[order], t.size) for t in terms)
+    edges = _edges(np.asarray(costs), 10 * LEAST_SAVING)
+    return [
+        replace(
+            _stack(problem, {rows: _at_least_two(order[start:stop])}, {}, 0),
+            most_gaps=int(counts[order[start]]),
+        )
+        for start, stop in itertools.pairwise(edges if len(edges) > 2 else [])
+    ]

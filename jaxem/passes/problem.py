@@ -24,6 +24,7 @@ from jaxem.support.arrays import extended, held, is_traced, under_transform
 from jaxem.support.compiling import compiled_if_large
 from jaxem.support.steering import on_host, xp
 from jaxem.support.tables import Axis, Kind, Table, is_table
+from jaxem.terms import gaps
 from jaxem.terms.scope import Scope
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ class Problem:
 
     def sizes(self, part: int) -> dict[Axis, int]:
         own = self.plan.parts[part].group.sizes
-        return own | {axis: size for axis, size in self.resized if axis in own}
+        return own | {axis: size for axis, size in self.resized if axis in own or axis == gaps.MOST}
 
     def is_divided(self, index: int) -> bool:
         """Whether a pass can take a part in blocks."""
@@ -79,11 +80,12 @@ class Problem:
         rows = self.plan.parts[index].group.rows
         assert rows is not None
         is_real = Table(stack.positions[rows] < self.filled.get(rows, NOWHERE), (rows,))
+        bound = {} if stack.most_gaps is None else {gaps.MOST: stack.most_gaps}
         counts = stack.gathered(self.counts[index] or Table.of(1.0)) * is_real
         return replace(
             self,
             data=[a if own is None else own for a, own in zip(self.data, stack.data, strict=True)],
-            resized=tuple(sorted((dict(self.resized) | stack.sizes).items())),
+            resized=tuple(sorted((dict(self.resized) | stack.sizes | bound).items())),
             counts=[counts if i == index else None for i in range(len(self.counts))],
             ties={index: stack.gathered(self.ties[index])} if index in self.ties else {},
             filled={},

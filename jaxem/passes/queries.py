@@ -14,6 +14,7 @@ from jaxem.families.base import is_log_zero, reported
 from jaxem.mstep.coordinates import Params
 from jaxem.mstep.expectation import log_prior
 from jaxem.passes.blocks import Block, block_of
+from jaxem.passes.partition import masked_time
 from jaxem.passes.plan import Part, Plan
 from jaxem.passes.posterior import Posterior, at, infer, log_densities, over_blocks
 from jaxem.passes.problem import Problem
@@ -51,7 +52,7 @@ def by_row(
     choice: Choice = Choice(),
 ) -> Any:
     """Tables that are read from each block's posterior, joined along the rows."""
-    if not problem.plan.parts[index].group.links:  # a stack would leave out the masked steps
+    if masked_time(problem.plan.parts[index]):  # a stack would leave out the masked steps
         problem = replace(problem, stacks={})
     return _pass(problem, index, params, lambda posterior: (None, read(posterior)), choice)[1]
 

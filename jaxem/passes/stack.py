@@ -22,6 +22,8 @@ class Stack:
     """Along each axis that it rearranges, where its entries lie in the whole problem."""
     blocks: int = field(metadata={"static": True})
     """How many it is made of; 0 if it can be cut between any two rows."""
+    most_gaps: int | None = field(default=None, metadata={"static": True})
+    """In any of its normal vectors, if its rows were chosen for that."""
 
     @property
     def sizes(self) -> dict[Axis, int]:

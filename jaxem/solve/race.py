@@ -10,7 +10,7 @@ from jaxem.solve.climb import Run, Watch, climb, resumed
 from jaxem.solve.point import Space
 from jaxem.solve.standing import Standing
 from jaxem.solve.status import Status
-from jaxem.solve.stepping import Stepper
+from jaxem.solve.stepping import Stepper, turn_work
 from jaxem.solve.stopping import Settings
 from jaxem.support.steering import repeat, xp
 from jaxem.support.thresholds import (
@@ -41,7 +41,7 @@ class Race:
 
     @property
     def last_step(self) -> int:
-        affordable = max(int(FINISH_WORK // self.stepper.problem.work), FEWEST_FINISH_STEPS)
+        affordable = max(int(FINISH_WORK // turn_work(self.stepper.problem)), FEWEST_FINISH_STEPS)
         return min(FINISH_STEPS, affordable, self.settings.max_steps)
 
     def has_ended(self, runs: Run) -> Any:

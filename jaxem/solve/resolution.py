@@ -27,7 +27,8 @@ from jaxem.terms.base import Term
 
 
 def has_blurred_covariates(problem: Problem) -> Any:
-    shares = map(_shares, _all_designs(problem))
+    # Without the constant, whose rounding errors would add up along the rows.
+    shares = (_shares(_centred(design), design) for design in _all_designs(problem))
     return _any((each > EXACTLY_DEPENDENT()) & (each < NEARLY_DEPENDENT()) for each in shares)
 
 
@@ -35,7 +36,7 @@ def hides_rank(problem: Problem) -> Any:
     """Whether centring makes more covariates independent, or some barely are as it is."""
 
     def of_design(design: Any) -> Any:
-        shares, centred = _shares(design), _shares(design - design[:1])
+        shares, centred = _shares(design, design), _shares(_centred(design), _centred(design))
         is_faint = (shares > NO_RANK()) & (shares < FAINT_RANK * NO_RANK())
         return is_faint.any() | ((centred > NO_RANK()).sum() >= (shares > NO_RANK()).sum())
 
@@ -46,9 +47,14 @@ def _any(marks: Iterable[Any]) -> Any:
     return functools.reduce(lambda found, each: found | each.any(), marks, np.False_)
 
 
-def _shares(design: Any) -> Any:
-    """Its singular values as shares of the largest, whatever the columns' units."""
-    lengths = xp.linalg.norm(design, axis=0)
+def _centred(design: Any) -> Any:
+    shifted = design - design[:1]  # so that a constant becomes exactly 0
+    return shifted - shifted.mean(0)
+
+
+def _shares(design: Any, units: Any) -> Any:
+    """Its singular values, at most 1, with each column over the length of that in `units`."""
+    lengths = xp.linalg.norm(units, axis=0)
     values = singular_values(design / xp.where(lengths > 0, lengths, 1))
     return values / xp.maximum(values.max(), 1)
 

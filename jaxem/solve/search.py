@@ -16,16 +16,11 @@ from jaxem.solve.findings import Findings
 from jaxem.solve.proposals import Proposer
 from jaxem.solve.race import Race
 from jaxem.solve.standing import DEGENERATE, SOUND, Standing
-from jaxem.solve.stepping import STEERING_WORK
+from jaxem.solve.stepping import turn_work
 from jaxem.solve.twins import is_on_saddle
 from jaxem.support import thresholds
 from jaxem.support.arrays import under_transform
 from jaxem.support.steering import branch, possibly, repeat, select, take, xp
-
-
-def _cost(problem: Problem) -> int:
-    """Of a pass and its steering, which the parameters set."""
-    return problem.work + STEERING_WORK * problem.coordinates.size
 
 
 def default_lanes(problem: Problem) -> int:
@@ -33,11 +28,11 @@ def default_lanes(problem: Problem) -> int:
     fewest, plan = thresholds.FEWEST_LANES, problem.plan
     if not any(part.schedule.steps for part in plan.parts):
         return 1 if all(update.closed_form for update in plan.updates.values()) else fewest
-    return int(np.clip(thresholds.ROUND_WORK // _cost(problem), fewest, thresholds.MOST_LANES))
+    return int(np.clip(thresholds.ROUND_WORK // turn_work(problem), fewest, thresholds.MOST_LANES))
 
 
 def default_patience(problem: Problem) -> int:
-    affordable = thresholds.SEARCH_WORK // _cost(problem)
+    affordable = thresholds.SEARCH_WORK // turn_work(problem)
     most = min(thresholds.USUAL_PATIENCE + _num_swaps(problem), thresholds.MOST_PATIENCE)
     return int(np.clip(affordable, thresholds.LEAST_PATIENCE, most))
 

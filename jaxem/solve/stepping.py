@@ -24,6 +24,11 @@ STEERING_WORK = 100
 """About how many numbers an M-step, or a turn of the loop, computes for each coordinate."""
 
 
+def turn_work(problem: Problem) -> int:
+    """Of a pass and its steering in NumPy, which goes over its arrays about four times as often."""
+    return problem.work + 4 * STEERING_WORK * problem.coordinates.size
+
+
 @compiled()
 def _em_step(problem: Problem, params: Packed) -> Packed:
     return Packed.of(em_step(problem, params.unpack()))

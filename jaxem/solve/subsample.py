@@ -43,7 +43,8 @@ def _remoteness(problem: Problem, axis: Axis, weights: Any) -> Any:
             total += _squared_distances(some, shares)
     parts = (i for i, part in enumerate(problem.plan.parts) if part.group.rows == axis)
     for child, owner in (pair for i in parts for pair in owners_of(problem, i).items()):
-        total += np.bincount(owner, 1 + _remoteness(problem, child, weights[owner]), size)
+        # By the root, since a unit with more rows tells more but also costs more.
+        total += np.bincount(owner, 1 + _remoteness(problem, child, weights[owner]), size) ** 0.5
     return total
 
 
@@ -119,9 +120,12 @@ def _fewer_units(problem: Problem, index: int, wanted: int, key: Any) -> tuple[P
         return problem, 1.0
     weights = queries.row_weights(problem, index)
     units, counts = _by_importance(problem, rows, weights, uniform(key, -1, count))
+    if part.owners:  # a unit with many rows may be drawn often
+        units, repeats = np.unique(np.minimum(units, sizes[rows] - 1), return_inverse=True)
+        counts = np.bincount(repeats, counts)
     positions, owners = {rows: units}, {}
     for axis, owner in owners_of(problem, index).items():
-        positions[axis], owners[axis] = rows_of(owner, np.minimum(units, sizes[rows] - 1))
+        positions[axis], owners[axis] = rows_of(owner, units)
     if any(len(each) < 2 for each in positions.values()):
         return problem, 1.0
     thinning = weights.sum() / count

@@ -73,7 +73,11 @@ def is_on_saddle(problem: Problem, params: Params) -> Any:
 
 @compiled()
 def _has_twins(problem: Problem, params: Params) -> Array:
-    totals = _sums(problem, params, lambda _, values, weights: (values * weights).sum(1))
+    def marks(_: Axis, values: Array, weights: Array) -> Array:
+        """Plain totals would also be equal for clusters that mirror each other."""
+        return (values * weights * (2 + _arbitrary(weights))).sum(1)
+
+    totals = _sums(problem, params, marks)
     ordered = map(jnp.sort, totals.values())
     return jnp.array([(jnp.diff(each) <= TWINS() * abs(each[1:])).any() for each in ordered]).any()
 
@@ -92,12 +96,16 @@ def parting_twins(problem: Problem, params: Params, errors: Params) -> Params:
         """An arbitrary sum of the differences between twins. With none it is 0."""
         shares = jax.nn.softmax(values, axis=0)
         apart = ((shares - matmul(means[axis], shares)) * weights).ravel()
-        return (apart * jnp.cos(jnp.arange(apart.size, dtype=apart.dtype) ** 1.5)).sum()
+        return (apart * _arbitrary(apart)).sum()
 
     slopes = jax.grad(lambda p: sum(_sums(problem, p, contrast).values(), 0.0))(params)
     effects = {name: jnp.nan_to_num(abs(slopes[name] * errors[name])) for name in errors}
     largest = jnp.max(jnp.array([effect.max(initial=0) for effect in effects.values()]))
     return {name: effect > COMMON_TO_TWINS * largest for name, effect in effects.items()}
+
+
+def _arbitrary(like: Array) -> Array:
+    return jnp.cos(jnp.arange(like.size, dtype=like.dtype) ** 1.5)
 
 
 def _mean_of_twins(overlaps: Array) -> Array:

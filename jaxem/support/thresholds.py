@@ -116,8 +116,8 @@ MOST_NEWTON = 4096  # values in one step; its eigenvectors take about ten second
 MOST_NEWTON_IN_LAYERS = 256  # in a network; its curvature costs as many passes, and holds briefly
 MAX_ITERATIONS = 200  # on statistics, where a few are the rule; the next M-step goes on from there
 NO_CURVATURE = Epsilons(64)  # curvature below this, beside a unit diagonal or the slope, is none
-NEARLY_DEPENDENT = Epsilons(210, 0.7)  # covariates within 2e-9 (float32: 3e-3) can hide a gain,
-EXACTLY_DEPENDENT = Epsilons(16)  # unless they are so near that only rounding parts them
+NEARLY_DEPENDENT = Epsilons(700, 0.72)  # covariates within 4e-9 (float32: 7e-3) can hide a gain,
+EXACTLY_DEPENDENT = Epsilons(32)  # unless they are so near that only rounding parts them
 OUTWARD_MOVE = 0.25  # a coordinate whose Newton move goes this far outwards may be running off
 NEGLIGIBLE_GAIN = Epsilons(power=1.5)  # per observation; at this gain the parameters have settled
 

@@ -3,12 +3,15 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxem.families import gaussian
-from jaxem.support.tables import Kind, Table, contract, union
+from jaxem.support.tables import Axis, Kind, Table, contract, union
 from jaxem.terms.base import F, I, J, P, Q
 
+MOST = Axis(Kind.EVENT, "gaps")
+"""Where a block has a size for this, none of its rows has more gaps."""
 NARROW = 12
 """Up to this many columns, conditioning on each one that is present is as quick."""
 
@@ -24,8 +27,13 @@ class Conditioned(NamedTuple):
     """For the latter, where each entry lies in the flattened matrix."""
 
 
-def has_few_gaps(most: int, columns: int) -> bool:
-    return columns > NARROW and 4 * most <= 3 * columns
+def has_few_gaps(most: Any, columns: int) -> Any:
+    return (columns > NARROW) & (4 * most <= 3 * columns)
+
+
+def work(most: Any, columns: int) -> Any:
+    """For one row."""
+    return np.where(has_few_gaps(most, columns), most**3 + columns**2, columns**3)
 
 
 def on_present(covariance: Table, residual: Table) -> Conditioned:

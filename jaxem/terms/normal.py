@@ -49,12 +49,17 @@ class Normal(Linear):
         columns = self.factor.local.size + 1 if self.factor.local else 1
         held = self.size * columns
         if self.factor.gaps:
-            held = held + self.factor.gaps**2 if self._has_few_gaps else held * self.size
+            held = (
+                held + self.factor.gaps**2
+                if self._has_few_gaps(self.factor.gaps)
+                else held * self.size
+            )
         return self.elements * self.states * held
 
     @property
     def products(self) -> int:
-        return self.elements * self.states * self.size * (self.size // 8)
+        of_gaps = int(gaps.work(self.factor.gaps, self.size)) if self.factor.gaps else 0
+        return self.elements * self.states * (self.size * (self.size // 8) + of_gaps)
 
     @property
     def has_fast_form(self) -> bool:  # type: ignore[override]
@@ -83,11 +88,11 @@ class Normal(Linear):
                 "centre": centre,
                 "natural": self.family.natural(cells | {"loc": cells["loc"] - centre}),
             }
-        if self.factor.gaps and self._has_few_gaps:
-            spread = gaussian.spread(cells)
-            return cells | spread._asdict() | {"precision": spread.precision}
         if self.factor.gaps:
-            return cells | {"covariance": gaussian.gram(gaussian.root(cells).mT)}
+            spread, covariance = gaussian.spread(cells), gaussian.gram(gaussian.root(cells).mT)
+            return (
+                cells | spread._asdict() | {"precision": spread.precision, "covariance": covariance}
+            )
         return cells | gaussian.spread(cells)._asdict()
 
     def log_density(self, coefficients: Cells, rows: Rows, fast: bool) -> tuple[Table, Collector]:
@@ -164,16 +169,16 @@ class Normal(Linear):
         return rows.summed(keep(present, rows.lift(coefficients["log_peak"]) - distance)), collect
 
     def conditioned(self, coefficients: Cells, rows: Rows, residual: Table) -> gaps.Conditioned:
-        if not self._has_few_gaps:
+        most = min(self.factor.gaps, rows.scope.sizes.get(gaps.MOST, self.size))
+        if not self._has_few_gaps(most):
             return gaps.on_present(rows.lift(coefficients["covariance"], I, J), residual)
         matrices = (rows.lift(coefficients[name], I, J) for name in ("precision", "whitening"))
         log_peak = rows.lift(coefficients["log_peak"])
-        return gaps.on_gaps(next(matrices), next(matrices), log_peak, residual, self.factor.gaps)
+        return gaps.on_gaps(next(matrices), next(matrices), log_peak, residual, most)
 
-    @property
-    def _has_few_gaps(self) -> bool:
+    def _has_few_gaps(self, most: int) -> bool:
         is_shared = all(axis.kind == Kind.LATENT for axis in self.axes)
-        return is_shared and gaps.has_few_gaps(self.factor.gaps, self.size)
+        return is_shared and gaps.has_few_gaps(most, self.size)
 
     def _moments(
         self, rows: Rows, weight: Table, x: Table, residual: Table, found: gaps.Conditioned | None
