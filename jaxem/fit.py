@@ -311,19 +311,16 @@ class Fit:
 
     def print_summary(self) -> None:
         """Print the estimates, their errors, and how the fit went."""
-        call, missing, is_large = self._call, None, False
+        call, missing, is_large, is_dear = self._call, None, False, False
         if call.skeleton:
             with precision(self.em.dtype):
                 problem, _, constants = call.bound(needs_rows=False)
                 missing = missing_counts(problem.plan, constants) if call.has_rows else None
             is_large = problem.coordinates.size > MOST_SUMMARISED
+            is_dear = problem.coordinates.only(problem.plan.groups.numerical).size > MOST_SUMMARISED
         # The errors of a cluster's fit need every process, and often only one prints.
         has_data = call.has_rows or (call.batches and call.batches.cluster.size == 1)
         errors = self.standard_errors() if has_data and not is_large else None
-        is_dear = (
-            is_large
-            and problem.coordinates.only(problem.plan.groups.numerical).size > MOST_SUMMARISED
-        )
         print(summary(self, errors, missing, is_large, is_dear))
 
     def __getstate__(self) -> dict[str, Any]:

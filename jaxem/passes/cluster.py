@@ -64,4 +64,4 @@ class Cluster:
 
 
 def checksum(array: Any) -> Any:
-    return array.shape, zlib.crc32(np.ascontiguousarray(array))
+    return array.shape, zlib.crc32(np.ascontiguousarray(array).data)

@@ -133,10 +133,8 @@ def _filled(problem: Problem, index: int, params: Params, fills: dict[Term, _Fil
     def read(found: Posterior) -> Table:
         means = []
         for term, fill in fills.items():
-            mean, share = (
-                _conditional_mean(term, fill, found.block),
-                found.responsibilities[terms.index(term)],
-            )
+            mean = _conditional_mean(term, fill, found.block)
+            share = found.responsibilities[terms.index(term)]
             mean = contract(mean, share, [a for a in union(mean, share) if a.kind != Kind.LATENT])
             if _has_levels(term.site) and not has_levels:
                 mean = (mean * Table.of(jnp.arange(mean.sizes[I]), [I])).reduce(jnp.sum, [I])

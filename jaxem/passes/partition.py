@@ -109,10 +109,8 @@ def _by_owner(problem: "Problem", index: int) -> list[Stack]:
     assert rows is not None
     count = problem.sizes(index)[rows]
     loads = 1 + sum(np.bincount(owner, minlength=count) for owner in owners.values())
-    total, wanted = (
-        np.cumsum(loads),
-        max(block_rows(part, part.careful_width), OWNERS_PER_BLOCK * np.max(loads)),
-    )
+    total = np.cumsum(loads)
+    wanted = max(block_rows(part, part.careful_width), OWNERS_PER_BLOCK * np.max(loads))
     if total[-1] <= 2 * wanted:
         return []
     block_of_unit = np.unique((total - 1) // wanted, return_inverse=True)[1]
@@ -126,10 +124,8 @@ def _by_owner(problem: "Problem", index: int) -> list[Stack]:
 
     units = np.arange(count)
     positions, new_owners = {rows: in_blocks(units, block_of_unit, NOWHERE)}, {}
-    slots, spare = (
-        units - np.searchsorted(block_of_unit, block_of_unit),
-        len(positions[rows]) // blocks - 1,
-    )
+    slots = units - np.searchsorted(block_of_unit, block_of_unit)
+    spare = len(positions[rows]) // blocks - 1
     for axis, owner in owners.items():
         own, unit = rows_of(owner, units)
         positions[axis] = in_blocks(own, block_of_unit[unit], NOWHERE)

@@ -143,10 +143,8 @@ class Problem:
             for n, a in zip(self.plan.inputs, self.data, strict=True)
         ]
         resized = tuple(sorted((dict(self.resized) | {axis: size}).items()))
-        counts, ties = (
-            list(map(count, self.counts)),
-            jax.tree.map(count, self.ties, is_leaf=is_table),
-        )
+        counts = list(map(count, self.counts))
+        ties = jax.tree.map(count, self.ties, is_leaf=is_table)
         return replace(self, data=data, counts=counts, ties=ties, resized=resized)
 
     def columns(self, axis: Axis) -> Iterator[Any]:

@@ -63,14 +63,16 @@ class Search:
             # What is too close to call on a subsample is left to all the data.
             is_close = found.has_rival(self.race.slack)
             brief = thresholds.SECOND_PATIENCE + 2 * _num_swaps(proposer.problem)
-            limit = select(is_close, min(self.patience, brief), self.patience)
+            # Where moves have beaten every start, more are likely to be worth their cost.
+            longer = min(thresholds.REPAIRED_PATIENCE * self.patience, thresholds.USUAL_PATIENCE)
+            limit = select(
+                found.starts.num_agreeing == 0, max(longer, self.patience), self.patience
+            )
+            limit = select(is_close, min(self.patience, brief), limit)
             limit = select(self._is_confirmed(found), lanes * len(proposer.latents), limit)
-            is_worthwhile = (found.num_idle < limit) & (
-                found.num_moves < thresholds.MOST_MOVES * self.patience
-            )
-            return (found.num_starts + found.num_moves == 0) | (
-                bool(proposer.views) & is_worthwhile
-            )
+            has_time = found.num_moves < thresholds.MOST_MOVES * self.patience
+            is_worthwhile = bool(proposer.views) & (found.num_idle < limit) & has_time
+            return (found.num_starts + found.num_moves == 0) | is_worthwhile
 
         def one_round(found: Findings) -> Findings:
             # Moves go on while they gain. When they do not, they take turns with new starts.
@@ -83,11 +85,8 @@ class Search:
     def shortcut(self) -> Findings | None:
         """Where passes are dear, one careful start settles clusters that are plainly apart."""
         proposer, is_wanted = self.proposer, np.ones(1, bool)
-        if (
-            under_transform()
-            or self.patience > thresholds.LEAST_PATIENCE
-            or len(proposer.views) != 1
-        ):
+        is_dear = self.patience <= thresholds.LEAST_PATIENCE
+        if under_transform() or not is_dear or len(proposer.views) != 1:
             return None
         seeded = proposer.fitted(proposer.careful(), 0, is_wanted, self.race.watch)
         if not proposer.has_plain_clusters(take(seeded, 0), chance_gain(proposer.problem)):

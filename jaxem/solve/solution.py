@@ -113,9 +113,8 @@ def _solution(run: Run, room: int, support: Support, has_ties: bool) -> Solution
     state, point, history = run.state, run.state.point, run.history_of(room)
     has_rested = (state.status == Status.CONVERGED) | (state.status == Status.STALLED)
     if not has_ties and has_rested:
-        point = point._replace(
-            health=point.health._replace(rows=support.among_ties(point.health.rows, point.params))
-        )
+        rows = support.among_ties(point.health.rows, point.params)
+        point = point._replace(health=point.health._replace(rows=rows))
     is_unsupported = support.shortfall(point.health.rows).is_unsupported.any()
     status = select(has_rested & is_unsupported, np.int32(Status.COLLAPSED), state.status)
     if possibly(is_doubtful := (status == Status.CONVERGED) & point.health.is_flat):

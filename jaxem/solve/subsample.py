@@ -148,10 +148,8 @@ def _fewer_steps(problem: Problem, index: int, wanted: int, key: Any) -> tuple[P
         gaps = WINDOW * np.arange(windows)
         starts = edges[:-1] + (uniform(key, -1, windows) * room).astype(int)
         if lengths is not None:  # short stretches would overlap, and go back in time
-            starts = (
-                np.minimum(np.maximum.accumulate(starts - gaps), sizes[axis] - WINDOW - gaps[-1])
-                + gaps
-            )
+            last = sizes[axis] - windows * WINDOW
+            starts = gaps + np.minimum(np.maximum.accumulate(starts - gaps), last)
         steps = (starts[:, None] + np.arange(WINDOW)).ravel()
         problem = taken(problem, {axis: steps}, {})
         thinning *= ends.sum() / xp.maximum(xp.asarray(running)[steps].sum(), 1)

@@ -54,6 +54,7 @@ MOST_START_ROUNDS = 4  # by default; moves are the better use of any further rou
 AGREEMENT, AGREEING_SHARE = 4, 0.25  # if these reach the best, an idle round a latent ends it
 LEAST_PATIENCE, USUAL_PATIENCE = 12, 80  # otherwise, so many starts and moves without gain do,
 SEARCH_WORK = 2e8  # as many as compute this many numbers in one pass of each
+REPAIRED_PATIENCE = 3  # times as many, up to the usual, if no start reached the best
 MOST_PATIENCE = 256  # more than usual, to try each swap between latents
 SECOND_PATIENCE = 32  # the most on each side, where a subsample hands a close call to all the data
 MOST_MOVES = 16  # times the patience: a bound on the time, whatever they gain

@@ -48,12 +48,8 @@ class Normal(Linear):
             return super().width(fast)
         columns = self.factor.local.size + 1 if self.factor.local else 1
         held = self.size * columns
-        if self.factor.gaps:
-            held = (
-                held + self.factor.gaps**2
-                if self._has_few_gaps(self.factor.gaps)
-                else held * self.size
-            )
+        if most := self.factor.gaps:
+            held = held + most**2 if self._has_few_gaps(most) else held * self.size
         return self.elements * self.states * held
 
     @property
