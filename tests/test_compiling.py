@@ -122,7 +122,7 @@ def test_old_compiled_code_is_let_go():
     square = compiling.compiled(work=lambda _: 0)(lambda x: x * x)
     job = compiling._Job.of(square.__wrapped__, (), [np.ones(1)])[0]
     square(np.ones(1))
-    first = weakref.ref(compiling._compiled(job, True))
+    first = weakref.ref(compiling._compiled(job, "quick"))
     for size in range(compiling.MOST_COMPILED):
         square(np.ones(size + 2))
     gc.collect()

@@ -90,12 +90,12 @@ def parting_twins(problem: Problem, params: Params, errors: Params) -> Params:
         shares = jax.nn.softmax(values, axis=0)
         return matmul(shares * weights, shares.T)
 
-    means = jax.tree.map(_mean_of_twins, lax.stop_gradient(_sums(problem, params, overlaps)))
+    differences = jax.tree.map(_from_twins, lax.stop_gradient(_sums(problem, params, overlaps)))
 
     def contrast(axis: Axis, values: Array, weights: Array) -> Array:
         """An arbitrary sum of the differences between twins. With none it is 0."""
         shares = jax.nn.softmax(values, axis=0)
-        apart = ((shares - matmul(means[axis], shares)) * weights).ravel()
+        apart = (matmul(differences[axis], shares) * weights).ravel()
         return (apart * _arbitrary(apart)).sum()
 
     slopes = jax.grad(lambda p: sum(_sums(problem, p, contrast).values(), 0.0))(params)
@@ -108,8 +108,8 @@ def _arbitrary(like: Array) -> Array:
     return jnp.cos(jnp.arange(like.size, dtype=like.dtype) ** 1.5)
 
 
-def _mean_of_twins(overlaps: Array) -> Array:
-    """The matrix that averages each value with its twins."""
+def _from_twins(overlaps: Array) -> Array:
+    """The matrix that takes from each value the mean of it and its twins: exactly 0 without any."""
     squares = jnp.diagonal(overlaps)
     are_twins = squares[:, None] + squares - 2 * overlaps <= SAME_DENSITY**2 * squares
-    return are_twins / are_twins.sum(1, keepdims=True)
+    return jnp.eye(len(squares)) - are_twins / are_twins.sum(1, keepdims=True)
