@@ -22,6 +22,7 @@ from jaxem.support.thresholds import (
     BOUNDARY,
     GAP,
     GIVEN_ROUNDING,
+    IDLE_SHARE,
     INTERVAL_SLACK,
     LEAST_GAP,
     NUDGE,
@@ -63,6 +64,10 @@ class Chart:
         """A step without the part that would change nothing."""
         return step
 
+    def is_idle(self, x: Array) -> Any:
+        """The coordinates in which a step changes next to nothing, and the others suffice."""
+        return xp.zeros(x.shape, bool)
+
     def freedom(self) -> Any:
         """The number of free values in each entry."""
         return np.full(self.shape, math.prod(self.coordinate_shape) / max(math.prod(self.shape), 1))
@@ -102,6 +107,9 @@ class Sphere(Chart):
 
     def tangent(self, x: Array, step: Array) -> Array:
         return step - x * (x * step).sum(-1, keepdims=True) / (x * x).sum(-1, keepdims=True)
+
+    def is_idle(self, x: Array) -> Any:
+        return x * x > (1 - IDLE_SHARE) * (x * x).sum(-1, keepdims=True)
 
     def contains(self, value: np.ndarray) -> Any:
         return abs(np.linalg.norm(value, axis=-1) - 1) <= SIMPLEX_SLACK

@@ -18,7 +18,7 @@ from jaxem.support.arrays import epsilon, under_transform
 from jaxem.support.compiling import compiled
 from jaxem.support.errors import ModelError
 from jaxem.support.linalg import eigh, gradient_and_hessian, matmul
-from jaxem.support.steering import on_host, possibly, without_slope, xp
+from jaxem.support.steering import joined, on_host, possibly, without_slope, xp
 from jaxem.support.thresholds import (
     LEAST_FALL,
     MOST_COORDINATES,
@@ -162,7 +162,8 @@ def survey(problem: Problem, params: Params, names: tuple[str, ...]) -> Survey:
     x, size = place(block, params), on_host(problem.sample_size)
     objective = problem.summed(lambda own, _: evaluate(own, params, under_transform())[1])
     ground = _Ground(problem, params, names, PROBE_ROUNDING() * (abs(objective) + size))
-    identity = xp.eye(block.size, dtype=x.dtype)
+    is_idle = joined((block.charts[n].is_idle(own) for n, own in block.split(x).items()), ())
+    identity = xp.diag(1 - is_idle)
 
     # Coordinates go one at a time first, since scaling would hide how flat any of them is.
     gradient, curvature = ground.derivatives(identity)

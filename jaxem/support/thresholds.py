@@ -144,6 +144,7 @@ MOST_COORDINATES = 5000  # for errors, derivatives and ranks, whose matrices the
 MOST_SUMMARISED = 1000  # for a summary to work those out unasked
 OFF_OPTIMUM = 1e-2  # the most that Newton may gain at an optimum: 0.14 standard errors
 BOUNDARY = 1e-6  # a probability this close to 0 or 1 has no standard error
+IDLE_SHARE = 1e-4  # a probability this close to 1 has a slope of mostly rounding, so is not moved
 PROBE = 0.05  # in standard errors: near enough for a parabola, and its fall is far above rounding
 PROBE_ROUNDING = Epsilons(64)  # in float32 it goes further, to fall by this share of the objective
 PROBE_PER_GAIN = 50  # times the gain left, its squared length; a ridge shows from 8, a tail from 18
