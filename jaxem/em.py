@@ -121,6 +121,16 @@ class EM:
         first, *others = cluster.of_each(marks)
         return any(each != first for each in others)
 
+    def _require_shared(self, closed_over: list[Any]) -> None:
+        """Processes with the same arguments split one data set, so they must all have it."""
+        if (cluster := Cluster(self.mesh)).size > 1 and not under_transform():
+            first, *others = cluster.gathered([checksum(a) for a in closed_over if not is_key(a)])
+            if any(each != first for each in others):
+                raise DataError(
+                    "The model closes over arrays that differ between processes. Pass each "
+                    "process's own rows as arguments."
+                )
+
     def _run(self, key: jax.Array, args: Any, kwargs: Any, watch: Watch) -> Fit:
         with precision(self.dtype):
             is_split = self._has_own_rows(args, kwargs)
@@ -130,6 +140,7 @@ class EM:
             call = Call.of(self._model, args, kwargs)
             problem, declared, _ = call.bound()
             require_enough_rows(problem.plan)
+            self._require_shared(call.closed_over)
             solution = solve(
                 problem, _checked(key), self._start(problem, declared), self.options, watch
             )

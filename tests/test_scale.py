@@ -135,6 +135,11 @@ try:
     em.run(key, own + (np.inf if int(index) == int(count) - 1 else 0), 3)
 except jaxem.DataError as error:
     answers["refusal"] = str(error)
+try:
+    closed = jaxem.EM(lambda: em.model(own, 3), init_params=start, num_starts=1, mesh=mesh)
+    answers["closure"] = closed.run(key).log_likelihood
+except jaxem.DataError as error:
+    answers["closure"] = str(error)
 print(json.dumps(jax.tree.map(lambda value: np.asarray(value).tolist(), answers)))
 """
 
@@ -165,6 +170,10 @@ def test_devices_and_processes_give_the_in_memory_answer(tmp_path, processes, de
         assert_params(answers["errors"], whole.standard_errors(), rtol=1e-6)
         assert answers["searched"] == pytest.approx(whole.log_likelihood, abs=1e-7)
         assert "must be finite" in answers["refusal"]
+        if processes > 1:
+            assert "closes over arrays that differ" in answers["closure"]
+        else:
+            assert answers["closure"] == pytest.approx(whole.log_likelihood)
 
 
 CACHED = """

@@ -101,6 +101,10 @@ def test_thousands_of_effects_reach_least_squares_whatever_the_units():
     assert fit.converged
     np.testing.assert_allclose(fit.params["slope"], slope, rtol=1e-4)
     assert fit.params["sd"] == pytest.approx(np.sqrt(squares[0] / len(y)), rel=1e-5)
+    # The gradient barely sees what tells a year from its square.
+    year = rng.integers(2018, 2023, len(y))
+    with pytest.warns(jaxem.ConvergenceWarning, match="Centre them"):
+        jaxem.EM(model, num_starts=1, tol=1e-4).run(KEY, group, np.c_[year, year**2] * 1.0, y)
 
 
 @pytest.mark.parametrize(

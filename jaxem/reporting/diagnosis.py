@@ -113,7 +113,7 @@ def _stall(problem: Problem, point: Point) -> str:
             "The densities have lost their digits, as when a count or a parameter is vast. Rescale "
             "the data, or bound the parameter."
         )
-    if point.health.is_flat and has_blurred_covariates(problem):
+    if has_blurred_covariates(problem, point.health.is_flat):
         remedy = ", or fit in float64" * (float_type() == np.float32)
         return (
             "Some covariates are too nearly dependent for the precision, as powers of a calendar "

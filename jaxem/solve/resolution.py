@@ -14,9 +14,10 @@ from jaxem.program import graph
 from jaxem.program.covariates import covariates, is_own_value
 from jaxem.support.arrays import float_type
 from jaxem.support.linalg import singular_values
-from jaxem.support.steering import on_host, without_slope, xp
+from jaxem.support.steering import on_host, possibly, without_slope, xp
 from jaxem.support.tables import Axis, Kind
 from jaxem.support.thresholds import (
+    DEPENDENT_FOR_GRADIENT,
     EXACTLY_DEPENDENT,
     FAINT_RANK,
     NEARLY_DEPENDENT,
@@ -26,10 +27,16 @@ from jaxem.support.thresholds import (
 from jaxem.terms.base import Term
 
 
-def has_blurred_covariates(problem: Problem) -> Any:
+def has_blurred_covariates(problem: Problem, is_flat: Any) -> Any:
+    """`is_flat` if Newton's method met a flat direction. A gradient step would not notice one."""
+    limit = NEARLY_DEPENDENT()
+    if problem.plan.groups.by_gradient:
+        is_flat, limit = np.True_, max(limit, DEPENDENT_FOR_GRADIENT)
+    if not possibly(is_flat):
+        return np.False_
     # Without the constant, whose rounding errors would add up along the rows.
     shares = (_shares(_centred(design), design) for design in _all_designs(problem))
-    return _any((each > EXACTLY_DEPENDENT()) & (each < NEARLY_DEPENDENT()) for each in shares)
+    return is_flat & _any((each > EXACTLY_DEPENDENT()) & (each < limit) for each in shares)
 
 
 def hides_rank(problem: Problem) -> Any:

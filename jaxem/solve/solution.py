@@ -117,8 +117,8 @@ def _solution(run: Run, room: int, support: Support, has_ties: bool) -> Solution
         point = point._replace(health=point.health._replace(rows=rows))
     is_unsupported = support.shortfall(point.health.rows).is_unsupported.any()
     status = select(has_rested & is_unsupported, np.int32(Status.COLLAPSED), state.status)
-    if possibly(is_doubtful := (status == Status.CONVERGED) & point.health.is_flat):
-        is_blurred = is_doubtful & has_blurred_covariates(support.problem)
+    if possibly(has_converged := xp.asarray(status == Status.CONVERGED)):
+        is_blurred = has_converged & has_blurred_covariates(support.problem, point.health.is_flat)
         status = select(is_blurred, np.int32(Status.STALLED), status)
     is_sound = xp.asarray(status <= Status.OUT_OF_STEPS)
     return Solution(

@@ -119,6 +119,7 @@ MAX_ITERATIONS = 200  # on statistics, where a few are the rule; the next M-step
 NO_CURVATURE = Epsilons(64)  # curvature below this, beside a unit diagonal or the slope, is none
 NEARLY_DEPENDENT = Epsilons(700, 0.72)  # covariates within 4e-9 (float32: 7e-3) can hide a gain,
 EXACTLY_DEPENDENT = Epsilons(32)  # unless they are so near that only rounding parts them
+DEPENDENT_FOR_GRADIENT = 1e-3  # the same without Newton: it hides `tol` over its square
 OUTWARD_MOVE = 0.25  # a coordinate whose Newton move goes this far outwards may be running off
 NEGLIGIBLE_GAIN = Epsilons(power=1.5)  # per observation; at this gain the parameters have settled
 
